@@ -1,0 +1,22 @@
+"""Two-stage object detection on PyTorch Lightning, with its own C++/CUDA kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from detlight.inference.predictor import load
+    from detlight.models.conversion import from_torchvision
+
+__all__ = ["from_torchvision", "load"]
+
+_FUNCTIONS = {"load": "detlight.inference.predictor", "from_torchvision": "detlight.models.conversion"}
+_MODULES = ("geometry", "losses", "ops", "structures")
+
+
+def __getattr__(name: str) -> Any:
+    # Importing on first use spares commands that need no torch its start-up time.
+    if name in _FUNCTIONS:
+        return getattr(import_module(_FUNCTIONS[name]), name)
+    if name in _MODULES:
+        return import_module(f"detlight.{name}")
+    raise AttributeError(f"module 'detlight' has no attribute {name!r}")
