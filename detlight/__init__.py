@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detlight.inference.predictor import load
+    from detlight.models.checkpoints import save
     from detlight.models.conversion import from_torchvision
 
-__all__ = ["from_torchvision", "load"]
+__all__ = ["from_torchvision", "load", "save"]
 
-_FUNCTIONS = {"load": "detlight.inference.predictor", "from_torchvision": "detlight.models.conversion"}
+_FUNCTIONS = {
+    "load": "detlight.inference.predictor",
+    "from_torchvision": "detlight.models.conversion",
+    "save": "detlight.models.checkpoints",
+}
 _MODULES = ("geometry", "losses", "ops", "structures")
 
 

@@ -68,6 +68,11 @@ class Batch(_Tensors):
     proposals: Tensor | None = None  # [B, P, 4]
     proposals_valid: Tensor | None = None  # [B, P]
 
+    @property
+    def objects(self) -> Tensor:
+        """[B, G] the rows to train on."""
+        return (self.labels > 0) & ~self.ignored
+
     @classmethod
     def from_lists(cls, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None) -> "Batch":
         """Pad torchvision's input lists, without resizing.

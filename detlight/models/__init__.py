@@ -1,0 +1,1 @@
+"""The detector and its parts. Start reading at `detector.py`."""

@@ -1,0 +1,30 @@
+"""The fixed reference boxes that the RPN scores and moves."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Anchors(nn.Module):
+    """A anchors at each cell of each level, rounded and placed as torchvision does, so that its weights carry over."""
+
+    shapes: Tensor  # [levels, A, 4] around the origin
+
+    def __init__(self, sizes: Sequence[Sequence[float]], aspect_ratios: Sequence[float]) -> None:
+        super().__init__()
+        sides = torch.tensor(sizes, dtype=torch.float32)[:, None, :]
+        stretch = torch.tensor(aspect_ratios, dtype=torch.float32).sqrt()[None, :, None]
+        half = torch.stack([(1 / stretch) * sides, stretch * sides], dim=-1).flatten(1, 2) / 2
+        self.register_buffer("shapes", torch.cat([-half, half], dim=-1).round(), persistent=False)
+        self.levels, self.per_cell = self.shapes.shape[:2]
+
+    def forward(self, image_shape: Sequence[int], map_shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """For each level, [height * width * A, 4] anchors in that order."""
+        anchors = []
+        for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True):
+            ys = torch.arange(height, device=shapes.device) * (image_shape[0] // height)
+            xs = torch.arange(width, device=shapes.device) * (image_shape[1] // width)
+            y, x = torch.meshgrid(ys, xs, indexing="ij")
+            anchors.append((torch.stack([x, y, x, y], dim=-1)[:, :, None].float() + shapes).flatten(0, 2))
+        return anchors

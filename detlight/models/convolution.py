@@ -1,0 +1,64 @@
+"""A convolution that takes short cuts, and the frozen batch norm that it can absorb.
+
+Both keep the parameters and names of the layers that they replace, so weights and gradients mean the same.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+
+class FrozenNorm(nn.Module):
+    """Batch norm with fixed statistics and scale: a constant affine map."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, norm: nn.BatchNorm2d, absorbed: bool) -> None:
+        super().__init__()
+        for name, value in norm.state_dict().items():
+            self.register_buffer(name, value)
+        self.eps, self.absorbed = norm.eps, absorbed
+        self.act = getattr(norm, "act", nn.Identity())  # some of timm's norms include their activation
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return scale, self.bias - self.running_mean * scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.absorbed:
+            x = nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return self.act(x)
+
+
+class Conv2d(nn.Conv2d):
+    """Scales its weights instead of its output for the frozen norm that follows it."""
+
+    norms: tuple[FrozenNorm, ...] = ()  # in a tuple, so that the norm keeps its own place in the module tree
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        for norm in self.norms:
+            scale, shift = norm.scale_and_shift()
+            weight, bias = weight * scale[:, None, None, None], shift if bias is None else shift + bias * scale
+        return self._conv_forward(x, weight, bias)
+
+
+def use_fast_convolutions(body: nn.Module) -> None:
+    for module in body.modules():
+        if type(module) is nn.Conv2d:
+            module.__class__ = Conv2d
+
+
+def freeze_norms(body: nn.Module, norm_after: Mapping[nn.Module, nn.Module]) -> None:
+    """Freeze every batch norm, and hand each to the convolution before it where `norm_after` names one."""
+    conv_before = {norm: conv for conv, norm in norm_after.items()}
+    for name, norm in list(body.named_modules()):
+        if isinstance(norm, nn.BatchNorm2d):
+            conv = conv_before.get(norm)
+            frozen = FrozenNorm(norm, absorbed=isinstance(conv, Conv2d))
+            body.set_submodule(name, frozen)
+            if isinstance(conv, Conv2d):
+                conv.norms = (frozen,)
