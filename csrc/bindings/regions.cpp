@@ -1,0 +1,117 @@
+// RoIAlign and RoIPool, forward and backward.
+#include "bindings/support.h"
+#include "roi.h"
+
+namespace detlight {
+namespace {
+
+constexpr auto kChannelsLast = MemoryFormat::ChannelsLast;
+
+struct Regions {
+  Tensor rois;
+  std::optional<Tensor> levels;
+  std::vector<double> scales;
+};
+
+// The CPU kernels take no half precision: their features are widened first, and their results narrowed after.
+ScalarType kernel_type(ScalarType type) { return kCuda || type == ScalarType::Double ? type : ScalarType::Float; }
+
+Tensor convert(const Tensor& tensor, ScalarType type) {
+  return tensor.scalar_type() == type ? tensor : torch::stable::to(tensor, type);
+}
+
+Tensor kernel_input(const Tensor& tensor) {
+  return dense(convert(tensor, kernel_type(tensor.scalar_type())), kChannelsLast);
+}
+
+template <bool Backward, class Method>
+void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& regions, const Tensor& pooled) {
+  STD_TORCH_CHECK(maps.size() <= kMaxLevels && maps.size() == regions.scales.size(), "wrong number of levels");
+  const Tensor rois = dense(regions.rois);
+  const auto levels = regions.levels ? std::optional(dense(*regions.levels)) : std::nullopt;
+  with_feature_type(pooled, [&](auto zero) {
+    using F = decltype(zero);
+    const auto data = [](const Tensor& tensor) { return const_cast<F*>(input<F>(tensor)); };
+    RoiTask<F, Method> task{method,
+                            {},
+                            int(maps.size()),
+                            int(maps[0].size(0)),
+                            int(pooled.size(1)),
+                            int(pooled.size(2)),
+                            int(pooled.size(3)),
+                            rois.size(0),
+                            input<Sum<F>>(rois),
+                            input<int64_t>(levels),
+                            data(pooled)};
+    for (size_t i = 0; i < maps.size(); ++i) {
+      task.maps[i] = {data(maps[i]), int(maps[i].size(2)), int(maps[i].size(3)), Sum<F>(regions.scales[i])};
+    }
+    for (int64_t k = 0; !kCuda && k < task.count; ++k) {
+      STD_TORCH_CHECK(task.region(k).kind != Row::kInvalid, "RoI ", k,
+                      " has a batch index or level that does not exist");
+    }
+    if (task.channels > 0) Backward ? run_backward(task) : run_forward(task);
+  });
+}
+
+template <class Method>
+Tensor forward(Method method, std::vector<Tensor> maps, const Regions& regions, int64_t rows, int64_t columns) {
+  const OnDeviceOf guard(regions.rois);
+  const ScalarType type = maps.at(0).scalar_type();
+  for (Tensor& map : maps) map = kernel_input(map);
+  const Tensor pooled =
+      allocate(maps[0], {regions.rois.size(0), maps[0].size(1), rows, columns}, kernel_type(type), kChannelsLast);
+  run_kernel<false>(method, maps, regions, pooled);
+  return convert(pooled, type);
+}
+
+// `sizes` is the batch size, followed by each level's height and width.
+template <class Method>
+std::vector<Tensor> backward(Method method, const Tensor& gradient, const Regions& regions,
+                             const std::vector<int64_t>& sizes) {
+  const OnDeviceOf guard(gradient);
+  const Tensor pooled = kernel_input(gradient);
+  std::vector<Tensor> maps;
+  for (size_t i = 1; i + 1 < sizes.size(); i += 2) {
+    maps.push_back(
+        allocate(pooled, {sizes[0], pooled.size(1), sizes[i], sizes[i + 1]}, pooled.scalar_type(), kChannelsLast));
+  }
+  run_kernel<true>(method, maps, regions, pooled);
+  for (Tensor& map : maps) map = convert(map, gradient.scalar_type());
+  return maps;
+}
+
+Tensor roi_align(std::vector<Tensor> maps, Tensor rois, std::optional<Tensor> levels, std::vector<double> scales,
+                 int64_t rows, int64_t columns, int64_t sampling_ratio, bool aligned) {
+  return forward(Align{int(sampling_ratio), aligned}, maps, {rois, levels, scales}, rows, columns);
+}
+
+std::vector<Tensor> roi_align_backward(Tensor gradient, Tensor rois, std::optional<Tensor> levels,
+                                       std::vector<double> scales, std::vector<int64_t> sizes, int64_t sampling_ratio,
+                                       bool aligned) {
+  return backward(Align{int(sampling_ratio), aligned}, gradient, {rois, levels, scales}, sizes);
+}
+
+std::tuple<Tensor, Tensor> roi_pool(std::vector<Tensor> maps, Tensor rois, std::optional<Tensor> levels,
+                                    std::vector<double> scales, int64_t rows, int64_t columns) {
+  const Tensor argmax =
+      allocate(rois, {rois.size(0), maps.at(0).size(1), rows, columns}, ScalarType::Int, kChannelsLast);
+  return {forward(Pool{output<int32_t>(argmax)}, maps, {rois, levels, scales}, rows, columns), argmax};
+}
+
+std::vector<Tensor> roi_pool_backward(Tensor gradient, Tensor rois, std::optional<Tensor> levels,
+                                      std::vector<double> scales, std::vector<int64_t> sizes, Tensor argmax) {
+  argmax = dense(argmax, kChannelsLast);
+  return backward(Pool{const_cast<int32_t*>(input<int32_t>(argmax))}, gradient, {rois, levels, scales}, sizes);
+}
+
+}  // namespace
+
+DETLIGHT_REGISTER(library) {
+  library.impl("roi_align", TORCH_BOX(&roi_align));
+  library.impl("roi_align_backward", TORCH_BOX(&roi_align_backward));
+  library.impl("roi_pool", TORCH_BOX(&roi_pool));
+  library.impl("roi_pool_backward", TORCH_BOX(&roi_pool_backward));
+}
+
+}  // namespace detlight

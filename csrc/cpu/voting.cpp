@@ -1,0 +1,52 @@
+#include "voting.h"
+
+#include <vector>
+
+#include "cpu/simd.h"
+
+namespace detlight {
+namespace {
+
+template <class T>
+struct Voters {
+  Box<Vec<T>> boxes, precisions;  // unused lanes hold empty boxes, which overlap nothing
+};
+
+template <class T>
+void vote_in_segment(const VotingTask<T>& task, int64_t segment) {
+  const int64_t first = segment * task.size;
+  std::vector<Voters<T>> voters;
+  for (int64_t at = first, count = 0; at < first + task.size; ++at) {
+    if (!task.valid[at]) continue;
+    const int lane = count++ % kLanes<T>;
+    if (lane == 0) voters.emplace_back();
+    set_lane(voters.back().boxes, lane, task.boxes[at]);
+    set_lane(voters.back().precisions, lane, precisions(task.variances[at]));
+  }
+  for (int64_t slot = segment * task.kept; slot < (segment + 1) * task.kept; ++slot) {
+    const int64_t index = task.keep[slot];
+    if (!task.has_box(index)) {
+      task.voted[slot] = task.without_box(index);
+      continue;
+    }
+    const Box<Vec<T>> kept = splat_box(task.boxes[first + index]);
+    Tally<Vec<T>> tally;
+    for (const Voters<T>& block : voters) {
+      if (any(intersection(kept, block.boxes) > 0)) tally.add(kept, block.boxes, block.precisions, task.sigma_t);
+    }
+    task.voted[slot] =
+        tally.move(task.boxes[first + index], [](Vec<T> lanes) { return fold_lanes(lanes, std::plus<>()); });
+  }
+}
+
+}  // namespace
+
+template <class T>
+void run(const VotingTask<T>& task) {
+  parallel_for(task.segments, [&](int64_t segment) { vote_in_segment(task, segment); });
+}
+
+template void run(const VotingTask<float>&);
+template void run(const VotingTask<double>&);
+
+}  // namespace detlight

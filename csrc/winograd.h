@@ -1,0 +1,38 @@
+// The linear maps of Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016), for channels-last float32 on the CPU.
+//
+// A map is cut into 4x4 tiles. `Spread` turns a square patch at each listed tile into 36 values a channel, and `Collect`
+// is its transpose. A patch's side says which map is meant: 6 for inputs, 4 for outputs and 3 for filters.
+#pragma once
+
+#include "runtime.h"
+
+namespace detlight::winograd {
+
+constexpr int kTile = 4, kPoints = 6;
+
+struct Maps {
+  float* data;  // [images, height, width, channels]
+  int64_t images, height, width, channels;
+
+  int64_t tile_rows() const { return divide_up(height, kTile); }
+  int64_t tile_columns() const { return divide_up(width, kTile); }
+  int64_t tile_count() const { return images * tile_rows() * tile_columns(); }
+};
+
+struct Patches {
+  Maps maps;
+  int side;
+  const int64_t* tiles;  // [count], without repeats
+  int64_t count;
+  float* planes;  // [36, count, channels]
+};
+
+void spread(const Patches& patches);
+
+// Patches of side 6 overlap, and are added to the maps. Others replace what is there, plus `bias` if it is not null.
+void collect(const Patches& patches, const float* bias);
+
+// Marks the tiles that hold anything but zeros.
+void find_nonzero_tiles(const Maps& maps, bool* nonzero);
+
+}  // namespace detlight::winograd
