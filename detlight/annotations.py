@@ -3,10 +3,56 @@
 Flat arrays are shared by loader workers instead of being copied. Boxes are xyxy in continuous pixels of the image.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+OBJECT_COLUMNS = ("boxes", "class_indices", "areas", "crowd", "difficult")
+
+
+def offsets_of(counts: Sequence[int] | np.ndarray) -> NDArray[np.int64]:
+    """Where each of several runs starts once they are joined, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+
+
+def id_array(ids: Sequence[int | str]) -> np.ndarray:
+    """The user's ids in the flattest array that gives them back unchanged."""
+    array = np.array(ids)
+    return array if array.dtype.kind != "f" and array.tolist() == list(ids) else np.array(ids, dtype=object)
+
+
+@dataclass(frozen=True)
+class Outlines:
+    """The polygons of N objects; `outlines[n]` is a list of [K, 2] arrays of x, y, empty if object n has none."""
+
+    points: np.ndarray
+    polygon_offsets: NDArray[np.int64]  # into `points`
+    object_offsets: NDArray[np.int64]  # [N + 1] into the polygons
+
+    @classmethod
+    def from_lists(cls, objects: Iterable[Sequence[np.ndarray]]) -> Self:
+        objects = list(objects)
+        polygons = [polygon for polygons in objects for polygon in polygons]
+        return cls(
+            np.concatenate([np.zeros((0, 2), np.float32), *polygons]),
+            offsets_of([len(polygon) for polygon in polygons]),
+            offsets_of([len(polygons) for polygons in objects]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.object_offsets) - 1
+
+    def __getitem__(self, row: int) -> list[np.ndarray]:
+        polygons = range(self.object_offsets[row], self.object_offsets[row + 1])
+        return [self.points[self.polygon_offsets[i] : self.polygon_offsets[i + 1]] for i in polygons]
+
+    @property
+    def present(self) -> NDArray[np.bool_]:
+        return np.diff(self.object_offsets) > 0
 
 
 @dataclass(frozen=True)
@@ -24,9 +70,39 @@ class Annotations:
     areas: NDArray[np.float64]  # [N], which decide small, medium and large
     crowd: NDArray[np.bool_]  # [N]
     difficult: NDArray[np.bool_]  # [N]
+    # Polygons are most of a COCO file and few runs need them, so they are read when asked for.
+    read_outlines: Callable[[], Outlines] | None = None
+    ignore_exif: NDArray[np.bool_] | None = None  # [I] the boxes were drawn on the pixels as stored
+    angles: NDArray[np.float64] | None = None  # [I] degrees by which an image is turned when loaded
+    category_aliases: Mapping[int | str, str] = field(default_factory=dict)  # further ids of a class, and its name
+    repairs: Mapping[str, int] = field(default_factory=dict)  # how often each harmless flaw was met
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def rows(self, index: int) -> np.ndarray:
+        """The objects of one image."""
+        return np.arange(self.offsets[index], self.offsets[index + 1])
+
+    @property
+    def image_indices(self) -> NDArray[np.int64]:
+        """[N] each object's image."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def keep_objects(self, keep: NDArray[np.bool_]) -> Self:
+        if keep.all():
+            return self
+        return replace(
+            self,
+            offsets=offsets_of(keep)[self.offsets],
+            read_outlines=self.read_outlines and partial(_some_outlines, self.read_outlines, np.flatnonzero(keep)),
+            **{name: getattr(self, name)[keep] for name in OBJECT_COLUMNS},
+        )
+
+
+def _some_outlines(read: Callable[[], Outlines], rows: np.ndarray) -> Outlines:
+    outlines = read()
+    return Outlines.from_lists(outlines[row] for row in rows)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,216 @@
+"""COCO's JSON, as labelling tools write it. Images come out sorted by id, and objects in the file's order."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import msgspec
+import numpy as np
+
+from detlight.annotations import Annotations, Outlines, id_array, offsets_of
+from detlight.data.draft import Draft, class_name
+from detlight.data.files import read_json
+from detlight.data.images import MAX_PIXELS
+from detlight.errors import UserError
+
+Id = int | float | str
+EXPECTED = "a COCO annotation file"
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    coco_url: str | None = None
+    width: float | str | None = None
+    height: float | str | None = None
+
+
+class _Object(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | float | None = None
+
+
+class _Category(msgspec.Struct):
+    id: Id
+    name: Id | None = None
+    supercategory: Any = None
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Object] | None = None
+    categories: list[_Category] | None = None
+
+
+class _Mask(msgspec.Struct, gc=False):
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+class _Segmented(msgspec.Struct, gc=False):
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Segmentations(msgspec.Struct):
+    annotations: list[_Segmented]
+
+
+def read_coco(path: Path) -> Draft:
+    content: _File = read_json(path, _File, EXPECTED)
+    objects = content.annotations or []
+    images = sorted(content.images, key=lambda image: (isinstance(image.id, str), image.id))
+    image_ids = [plain_id(image.id) for image in images]
+    for image_id, count in Counter(map(str, image_ids)).most_common(1):
+        if count > 1:
+            raise UserError(f"{path}: {count} images have the id {image_id!r}; were files merged without renumbering?")
+    image_indices = _look_up([item.image_id for item in objects], image_ids, path, "image_id", "images")
+    classes, category_ids, aliases, class_indices = _read_classes(content.categories or [], objects, path)
+    xywh = _read_boxes(objects, path)
+    areas = np.array([item.area for item in objects], np.float64)  # None becomes NaN
+    # Tools that do not compute an area write 0.
+    areas = np.where(np.isfinite(areas) & (areas > 0), areas, xywh[:, 2] * xywh[:, 3])
+
+    order = np.argsort(image_indices, kind="stable")
+    files = np.array([image.file_name or image.coco_url or "" for image in images], dtype=str)
+    annotations = Annotations(
+        classes=classes,
+        category_ids=category_ids,
+        image_ids=id_array(image_ids),
+        files=files,
+        sizes=np.array([(side(image.height), side(image.width)) for image in images], np.int32).reshape(-1, 2),
+        offsets=offsets_of(np.bincount(image_indices, minlength=len(images))),
+        boxes=np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])[order],
+        class_indices=class_indices[order],
+        areas=areas[order],
+        crowd=np.array([bool(item.iscrowd) for item in objects], bool)[order],
+        difficult=np.zeros(len(objects), bool),
+        category_aliases=aliases,
+    )
+    if objects:
+        annotations = replace(annotations, read_outlines=partial(read_outlines, path.absolute(), order))
+    folder = path.absolute().parent
+    split = re.sub(r"^(instances|person_keypoints|image_info|annotations?)_", "", path.stem)
+    nearby = [folder / split, folder / "images" / split, folder, folder / "images", folder / "data"]
+    above = [folder.parent / split, folder.parent / "images" / split, folder.parent / "images" / folder.name]
+    return Draft(
+        annotations,
+        path,
+        image_names=[(name,) for name in files.tolist()],
+        image_places=[*nearby, *above, folder / "JPEGImages", folder.parent / "images", folder.parent],
+        split=split,
+        name_image=lambda index: f"{path}: image {image_ids[index]!r} ({str(files[index])!r})",
+        name_object=lambda row: f"{path}: annotations[{order[row]}] of {str(files[image_indices[order[row]]])!r}",
+    )
+
+
+def read_outlines(path: Path, entries: np.ndarray) -> Outlines:
+    """The polygons of these entries of `annotations`; a mask is traced along its pixels' edges."""
+    objects = read_json(path, _Segmentations, EXPECTED).annotations
+    decoder = msgspec.json.Decoder(list[list[float] | float] | _Mask | None, strict=False)
+
+    def polygons(entry: int) -> list[np.ndarray]:
+        try:
+            shape = decoder.decode(objects[entry].segmentation) or []
+            if isinstance(shape, _Mask):
+                return _trace(shape)
+            rings = [shape] if shape and isinstance(shape[0], float) else shape
+            found = [np.array(ring, np.float32).reshape(-1, 2) for ring in rings]
+        except (ValueError, OverflowError) as error:
+            raise UserError(f"{path}: annotations[{entry}] has a broken segmentation: {error}") from None
+        # labelme writes a rectangle as two corners, which is no outline.
+        return [polygon for polygon in found if len(polygon) >= 3 and np.isfinite(polygon).all()]
+
+    return Outlines.from_lists(map(polygons, entries.tolist()))
+
+
+def plain_id(value: Id) -> int | str:
+    """A spreadsheet or pandas turns the id 3 into 3.0."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else str(value)
+    return value
+
+
+def side(value: float | str | None) -> int:
+    """An annotated width or height, or 0 for a placeholder."""
+    try:
+        number = float(value or 0)
+    except ValueError:
+        return 0
+    return round(number) if 0 < number <= MAX_PIXELS else 0
+
+
+def _look_up(wanted: list[Id], ids: list[int | str], path: Path, key: str, section: str) -> np.ndarray:
+    """Where each wanted id is among `ids`; 7 and "7" are the same."""
+    by_text = {str(value): index for index, value in enumerate(ids)}
+    places = {value: by_text.get(str(plain_id(value)), -1) for value in set(wanted)}
+    indices = np.fromiter(map(places.__getitem__, wanted), np.int64, len(wanted))
+    for entry in np.flatnonzero(indices < 0)[:1]:
+        raise UserError(
+            f"{path}: annotations[{entry}] has the {key} {wanted[entry]!r}, which is not in {section!r}; "
+            "was an entry deleted, or were the ids renumbered?"
+        )
+    return indices
+
+
+def _read_classes(
+    categories: list[_Category], objects: list[_Object], path: Path
+) -> tuple[tuple[str, ...], tuple[int | str, ...], dict[int | str, str], np.ndarray]:
+    """One class a name, in the order of the ids, and each object's class."""
+    names: dict[int | str, str] = {}
+    for category in sorted(categories, key=lambda category: (isinstance(category.id, str), category.id)):
+        key = plain_id(category.id)
+        name = class_name(str(key if category.name in (None, "") else category.name))
+        if names.setdefault(key, name) != name:
+            raise UserError(f"{path}: the category id {key!r} stands for both {names[key]!r} and {name!r}")
+    ids = list(names)
+    id_indices = _look_up([item.category_id for item in objects], ids, path, "category_id", "categories")
+    uses = dict(zip(ids, np.bincount(id_indices, minlength=len(ids)).tolist(), strict=True))
+    # Roboflow lists the parent of all classes as a category, and labelme the background.
+    parents = {category.supercategory for category in categories if isinstance(category.supercategory, str)}
+    roots = {str(category.name) for category in categories if category.supercategory == "none"}
+    placeholders = (parents & roots) | {"_background_", "__background__", "__ignore__"}
+    chosen: dict[str, int | str] = {}
+    for key, name in names.items():
+        if uses[key] > uses.get(chosen.get(name, ""), 0) or not (name in chosen or name in placeholders):
+            chosen[name] = key
+    place = {name: index for index, name in enumerate(chosen)}
+    aliases = {key: name for key, name in names.items() if chosen.get(name, key) != key}
+    class_indices = np.array([place.get(name, -1) for name in names.values()], np.int32)[id_indices]
+    return tuple(chosen), tuple(chosen.values()), aliases, class_indices
+
+
+def _read_boxes(objects: list[_Object], path: Path) -> np.ndarray:
+    """[N, 4] x, y, width, height; an object without a box gets its outline's."""
+    boxes = [item.bbox or () for item in objects]
+    lacking = np.flatnonzero(np.fromiter(map(len, boxes), np.int64, len(boxes)) != 4)
+    if len(lacking):
+        outlines = read_outlines(path, lacking)
+        for row, entry in enumerate(lacking):
+            if boxes[entry] or not outlines[row]:
+                raise UserError(f"{path}: annotations[{entry}] needs a bbox of four numbers: x, y, width, height")
+            points = np.concatenate(outlines[row])
+            boxes[entry] = (*points.min(axis=0), *np.ptp(points, axis=0))
+    return np.array(boxes, np.float64).reshape(-1, 4)
+
+
+def _trace(mask: _Mask) -> list[np.ndarray]:
+    from pycocotools import mask as run_lengths
+
+    height, width = mask.size
+    if not (height > 0 and width > 0 and height * width <= MAX_PIXELS):
+        raise ValueError(f"the mask's size is {height} x {width}")
+    encoded: Any = {"size": [height, width], "counts": mask.counts}
+    if isinstance(mask.counts, list):
+        encoded = run_lengths.frPyObjects(encoded, height, width)
+    # A corner is set if any of its four pixels is, so that contours run through corners instead of centres.
+    padded = np.pad(run_lengths.decode(encoded), 1)
+    corners = np.ascontiguousarray(padded[1:, 1:] | padded[1:, :-1] | padded[:-1, 1:] | padded[:-1, :-1])
+    contours, _ = cv2.findContours(corners, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return [contour[:, 0].astype(np.float32) for contour in contours]

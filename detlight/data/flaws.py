@@ -1,0 +1,173 @@
+"""Comparing a draft with its images and with common sense: harmless flaws are counted, harmful ones reported."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from detlight.annotations import Annotations
+from detlight.data.draft import Draft
+from detlight.data.images import SUFFIXES, Header, read_header
+from detlight.data.locating import locate
+from detlight.errors import UserError
+
+MAX_BOXES = 50_000  # an image
+SLACK = 1.5  # pixels by which a box or a size may be off through rounding and 1-based corners
+ROUNDING = 0.02  # COCO's own boxes overhang by a last decimal
+
+
+def vet(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotations, list[str]]:
+    """The repaired annotations, and a line for each harmful flaw."""
+    annotations, problems = draft.annotations, []
+    if len(annotations) == 0:
+        raise UserError(f"{draft.source}: holds no images")
+    for index in np.flatnonzero(np.diff(annotations.offsets) > MAX_BOXES)[:1]:
+        raise UserError(f"{draft.name_image(index)} has more than the limit of {MAX_BOXES:,} boxes")
+    for row in np.flatnonzero(~(abs(annotations.boxes) < 1e9).all(axis=1))[:1]:
+        raise UserError(f"{draft.name_object(row)} has a coordinate that is NaN, infinite or beyond any image")
+
+    repairs = Counter(annotations.repairs)
+    # Scoring needs no pixels, but a stale size must not make it drop other boxes than training does.
+    doubtful = ~_fits(annotations, annotations.sizes) | (annotations.sizes == 0).any(axis=1)
+    if need_images or doubtful.any():
+        paths, missing = _find_images(draft, images)
+        headers, unreadable = _read_headers(paths if need_images else np.where(doubtful, paths, "").tolist())
+        annotations, stale, contradictions = _settle_sizes(draft, headers)
+        repairs["wrong or missing image sizes, taken from the image"] = stale
+        if need_images:
+            annotations = replace(annotations, files=np.array(paths, dtype=str))
+            problems += missing + unreadable + contradictions
+
+    boxes, inside = annotations.boxes, _inside_share(annotations)
+    empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
+    overhang = np.maximum(-boxes[:, :2], boxes[:, 2:] - _frames(annotations, annotations.sizes)).max(axis=1)
+    problems += _misread_boxes(draft, annotations, empty, np.where(empty | (overhang > SLACK), inside, 1))
+    repairs["boxes with no area, dropped"] = int(empty.sum())
+    repairs["boxes wholly outside the image, dropped"] = int((~empty & (inside == 0)).sum())
+    repairs["boxes partly outside the image, clipped for training"] = int(((inside > 0) & (overhang > ROUNDING)).sum())
+    return replace(annotations.keep_objects(inside > 0), repairs=dict(+repairs)), problems
+
+
+def _find_images(draft: Draft, images: str | None) -> tuple[list[str], list[str]]:
+    """Each image's path, empty if it is missing."""
+    places = draft.image_places
+    if images is not None:
+        folder = Path(images).expanduser().absolute()
+        if not folder.is_dir():
+            raise UserError(f"{images}: no such folder of images")
+        places = [folder / draft.split, folder / draft.source.absolute().parent.name, folder]
+    paths, searched = locate(draft.image_names, places, SUFFIXES)
+    for index, path in enumerate(paths):
+        if path is None and images is None:  # a full path, or one that leads out of the annotations' folder
+            written = draft.source.absolute().parent / draft.image_names[index][-1].replace("\\", "/")
+            leads_away = ".." in written.parts or Path(draft.image_names[index][-1]).is_absolute()
+            paths[index] = str(written) if leads_away and _is_file(written) else None
+    missing = [index for index, path in enumerate(paths) if path is None]
+    problems = []
+    if missing:
+        where = f"in {searched}" if len(missing) < len(paths) else f"in {images or 'any usual folder'}"
+        problems.append(
+            f"{draft.name_image(missing[0])}: the image is not {where}; {len(missing)} of {len(paths)} images are "
+            "missing. If they are elsewhere, name their folder with the images option"
+        )
+    return [path or "" for path in paths], problems
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # such as a name that is too long
+        return False
+
+
+def _read_headers(paths: list[str]) -> tuple[np.ndarray, list[str]]:
+    """[I, 3] height, width and orientation, zero where there is no readable image."""
+    headers, problems = np.zeros((len(paths), len(Header._fields)), np.int32), []
+
+    def read(indices: range) -> None:
+        for index in indices:
+            try:
+                headers[index] = read_header(paths[index]) if paths[index] else 0
+            except UserError as error:
+                problems.append(str(error))
+
+    with ThreadPoolExecutor(8) as pool:  # a cluster's file system is slow to answer, but answers many at once
+        list(pool.map(read, [range(start, min(start + 256, len(paths))) for start in range(0, len(paths), 256)]))
+    return headers, sorted(problems)
+
+
+def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, list[str]]:
+    """Decide which way up each image was labelled, and whether a differing size is stale or the image was rescaled."""
+    annotations = draft.annotations
+    written, stored, orientations = annotations.sizes, headers[:, :2], headers[:, 2]
+    upright = np.where(orientations[:, None] >= 5, stored[:, ::-1], stored)
+    as_upright, as_stored = ((abs(written - size) < SLACK).all(axis=1) for size in (upright, stored))
+    fits_upright, fits_stored = _fits(annotations, upright), _fits(annotations, stored)
+    # The annotated size tells, unless the boxes fit only the other way up.
+    shows_stored = np.where(fits_upright == fits_stored, as_stored & ~as_upright, fits_stored)
+    shows_upright = np.where(fits_upright == fits_stored, as_upright & ~as_stored, fits_upright)
+    # A half turn or a square shows nothing, so it follows the data set's other photos.
+    ignore_exif = shows_stored | (shows_stored.any() and not shows_upright.any())
+    actual = np.where(ignore_exif[:, None], stored, upright)
+
+    read, known = orientations > 0, (written > 0).all(axis=1)
+    differs = read & ~(abs(written - actual) < SLACK).all(axis=1)
+    fits_actual = _fits(annotations, actual)
+    pairs = [tuple(pair) for pair in np.hstack([written, actual])[differs].tolist()]
+    # A size is only stale if boxes lie beyond it but inside the image; that clears the same mistake in other files.
+    proofs = (fits_actual & ~_fits(annotations, written))[differs]
+    stale = {pair for pair, proof in zip(pairs, proofs, strict=True) if proof}
+    problems = [
+        f"{draft.name_image(index)} gives the size {pair[1]} x {pair[0]}, but the image is {pair[3]} x {pair[2]}; "
+        "was it resized or turned after labelling? If the boxes are right, correct or delete the size"
+        for index, pair in zip(np.flatnonzero(differs), pairs, strict=True)
+        if known[index] and len(annotations.rows(index)) and not (pair in stale and fits_actual[index])
+    ]
+    settled = replace(annotations, sizes=np.where(read[:, None], actual, written), ignore_exif=ignore_exif)
+    return settled, int(differs.sum()) - len(problems), problems
+
+
+def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, inside: np.ndarray) -> list[str]:
+    """Signs that the numbers mean something other than the format says."""
+    boxes, owners = annotations.boxes, annotations.image_indices
+    tiny = (abs(boxes) <= 2).all(axis=1)
+    fractional = tiny & ~empty & (boxes != boxes.round()).any(axis=1)
+    for row in np.flatnonzero(fractional & ~np.isin(owners, owners[~tiny]))[:1]:
+        return [f"{draft.name_object(row)} looks normalised to 0..1; boxes must be in pixels"]
+
+    if draft.source.suffix.lower() == ".json" and len(boxes):
+        starts, ends = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]  # the numbers as written, read as corners
+        possible = ((starts < ends) & (ends <= _frames(annotations, annotations.sizes) + SLACK)).all(axis=1)
+        by_area = np.isclose(annotations.areas, (ends - starts).prod(axis=1), rtol=1e-3) & (starts > 1).any(axis=1)
+        telling = possible & (inside < 0.85) if by_area.mean() < 0.9 else possible & by_area
+        if (possible | empty).mean() >= 0.95 and telling.mean() >= 0.1:
+            return [f"{draft.name_object(telling.argmax())} looks like corners; a bbox is [x, y, width, height]"]
+
+    bad = inside < 0.5
+    if bad.sum() > max(len(boxes) / 4, min(len(boxes) / 2, 10)):
+        return [
+            f"{draft.name_object(bad.argmax())} has no area or lies mostly outside the image, like {bad.sum()} of "
+            f"{len(boxes)} boxes; are corners, centres and sizes mixed up, or were the images resized?"
+        ]
+    return []
+
+
+def _frames(annotations: Annotations, sizes: np.ndarray) -> np.ndarray:
+    """[N, 2] the width and height of each object's image, endless where unknown."""
+    return np.where(sizes > 0, sizes, np.inf)[annotations.image_indices, ::-1]
+
+
+def _fits(annotations: Annotations, sizes: np.ndarray) -> np.ndarray:
+    """[I] whether images of these sizes would hold their boxes, give or take a careless hand."""
+    beyond = (annotations.boxes[:, 2:] > 1.05 * _frames(annotations, sizes) + SLACK).any(axis=1)
+    beyond |= (annotations.boxes[:, :2] >= _frames(annotations, sizes)).any(axis=1)
+    return np.bincount(annotations.image_indices[beyond], minlength=len(annotations)) == 0
+
+
+def _inside_share(annotations: Annotations) -> np.ndarray:
+    """[N] the share of each box that is in its image; 0 for one with no area."""
+    starts, ends = annotations.boxes[:, :2], annotations.boxes[:, 2:]
+    within = (np.minimum(ends, _frames(annotations, annotations.sizes)) - starts.clip(0)).clip(0)
+    return (within / (ends - starts).clip(1e-12)).prod(axis=1)

@@ -1,0 +1,89 @@
+"""Finding the files that annotations name, although names go stale when a data set is moved or converted."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+SAMPLE = 200  # names by which a folder is judged
+
+
+class Folder:
+    """Looks files up from one listing a folder, whatever the separators, the case or the extension in their names."""
+
+    def __init__(self, root: Path, suffixes: tuple[str, ...]) -> None:
+        self.root, self.suffixes = str(root), suffixes
+        self._listings: dict[str, tuple[set[str], dict[str, str]]] = {}
+
+    def find(self, name: str) -> str | None:
+        """Leading folders that do not exist here, such as the labeller's `C:\\Users\\...`, are left off."""
+        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        return next(filter(None, (self._follow(parts[start:]) for start in range(len(parts)))), None)
+
+    def _follow(self, parts: list[str]) -> str | None:
+        path = self.root
+        for depth, part in enumerate(parts, start=1):
+            exact, loose = self._listing(path)
+            is_file = depth == len(parts)
+            found: str | None = part
+            if part not in exact or (is_file and not part.lower().endswith(self.suffixes) and _fold(part) in loose):
+                found = loose.get(_fold(part) if is_file else _fold(part) + "/")
+            if found is None and is_file:
+                found = loose.get(_fold(stem_of(part)))
+            if found is None:
+                return None
+            path = f"{path}{os.sep}{found}"
+        return path
+
+    def _listing(self, path: str) -> tuple[set[str], dict[str, str]]:
+        if path not in self._listings:
+            try:
+                names = sorted(os.listdir(path))  # noqa: PTH208 (a Path for each of 100,000 files is slow)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                names = []
+            files = [name for name in names if name.lower().endswith(self.suffixes)]
+            files.sort(key=lambda name: -self.suffixes.index(name[name.rindex(".") :].lower()))  # the usual one wins
+            loose = {_fold(name) + "/": name for name in set(names).difference(files)}
+            loose |= {_fold(name.rpartition(".")[0]): name for name in files} | {_fold(name): name for name in files}
+            self._listings[path] = set(names), loose
+        return self._listings[path]
+
+
+def stem_of(name: str) -> str:
+    """Without a file extension; the end of `scan.2021` or `frame.000123` is not one."""
+    stem, _, extension = name.rpartition(".")
+    return stem if stem and extension.isalpha() and len(extension) in (3, 4) else name
+
+
+def locate(
+    names: Sequence[Sequence[str]], places: Sequence[Path], suffixes: tuple[str, ...]
+) -> tuple[list[str | None], Path]:
+    """Each file's path, given its possible names, and the folder that was searched.
+
+    All come from the one place that holds the most, so that a missing `val/1.jpg` is not replaced by another `1.jpg`.
+    """
+
+    def find(folder: Folder, choices: Sequence[str]) -> str | None:
+        return next(filter(None, map(folder.find, choices)), None)
+
+    sample = names[:: max(1, len(names) // SAMPLE)]
+    folders = [Folder(place, suffixes) for place in places if place.is_dir()] or [Folder(places[0], suffixes)]
+    best = max(folders, key=lambda folder: sum(find(folder, choices) is not None for choices in sample))
+    paths = [find(best, choices) for choices in names]
+    # A loose match must not take the file of another entry: `a/1.jpg` and `b/1.jpg` are different pictures.
+    claims = Counter(path for path, _ in set(zip(paths, (choices[0] for choices in names), strict=True)))
+    for i, (path, choices) in enumerate(zip(paths, names, strict=True)):
+        if path is not None and claims[path] > 1 and not _is_literal(path, choices[0]):
+            paths[i] = None
+    return paths, Path(best.root)
+
+
+def _is_literal(path: str, name: str) -> bool:
+    ending = os.sep + os.path.normpath(name.replace("\\", "/")).lstrip(os.sep)
+    return path.endswith(ending) or path.rpartition(".")[0].endswith(ending)
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", unquote(name)).strip().casefold()

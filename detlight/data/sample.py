@@ -1,0 +1,62 @@
+"""One image with its labels on the way to the detector, and the changes of geometry that move them together."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import cv2
+import numpy as np
+import shapely
+
+from detlight.data.images import resize_to
+from detlight.data.shapes import bounds_of, cut
+from detlight.data.warping import Size, center_of, warp_image, warp_points
+from detlight.geometry import rotate_boxes
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: np.ndarray  # uint8 [H, W, 3]
+    boxes: np.ndarray  # [N, 4]
+    rows: np.ndarray  # [N] each box's object in the annotations
+    proposals: np.ndarray  # [P, 4]
+    shapes: np.ndarray | None = None  # [N], carried only where a closed form will not give the turned box
+
+    @property
+    def size(self) -> Size:
+        return self.image.shape[:2]
+
+    def resized(self, height: int, width: int) -> Self:
+        return self._moved(resize_to(self.image, height, width), center_of((height, width)) / center_of(self.size))
+
+    def flipped(self, horizontally: bool, vertically: bool) -> Self:
+        if not (horizontally or vertically):
+            return self
+        image = cv2.flip(self.image, -1 if horizontally and vertically else int(horizontally))
+        mirrored = np.array([horizontally, vertically])
+        return self._moved(image, np.where(mirrored, -1, 1), mirrored * 2 * center_of(self.size))
+
+    def rotated(self, degrees: float, canvas: Size, method: Literal["ellipse", "largest"]) -> Self:
+        shift = np.tile(center_of(canvas) - center_of(self.size), 2)
+        if self.shapes is None:
+            boxes = rotate_boxes(self.boxes, degrees, center_of(self.size), method) + shift
+        else:
+            shapes = shapely.transform(self.shapes, lambda points: warp_points(points, degrees, self.size, canvas))
+            boxes = bounds_of(cut(shapes, np.array([0, 0, canvas[1], canvas[0]])))
+        proposals = rotate_boxes(self.proposals, degrees, center_of(self.size), method) + shift
+        image = warp_image(self.image, degrees, canvas)
+        return replace(self, image=image, boxes=boxes, proposals=proposals, shapes=None)
+
+    def clipped(self, min_side: float) -> Self:
+        """Boxes cut to the frame, without those of which next to nothing is left."""
+        frame = np.tile(self.size[::-1], 2)
+        boxes, proposals = self.boxes.clip(0, frame), self.proposals.clip(0, frame)
+        keep, usable = ((some[:, 2:] - some[:, :2] > min_side).all(axis=1) for some in (boxes, proposals))
+        shapes = None if self.shapes is None else self.shapes[keep]
+        return replace(self, boxes=boxes[keep], rows=self.rows[keep], proposals=proposals[usable], shapes=shapes)
+
+    def _moved(self, image: np.ndarray, scale: np.ndarray, shift: np.ndarray | float = 0) -> Self:
+        def move(boxes: np.ndarray) -> np.ndarray:
+            return np.sort(boxes.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
+
+        shapes = None if self.shapes is None else shapely.transform(self.shapes, lambda points: points * scale + shift)
+        return replace(self, image=image, boxes=move(self.boxes), proposals=move(self.proposals), shapes=shapes)
