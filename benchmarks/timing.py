@@ -1,0 +1,63 @@
+"""Times detlight beside a peer, in one run, and prints the results as a Markdown table."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+SHORTEST_SAMPLE = 0.02  # seconds; quicker work is repeated within a sample
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds a call, for each round."""
+
+    name: str
+    ours: list[float]
+    peer: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
+
+
+def compare(
+    name: str,
+    ours: Callable[[], object],
+    peer: Callable[[], object],
+    *,
+    rounds: int = 5,
+    wait: Callable[[], object] = lambda: None,
+) -> Comparison:
+    """Warm both up, then take turns, so that a change in the machine's load hits both. `wait` drains a GPU."""
+
+    def seconds(work: Callable[[], object], calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    def warm_up(work: Callable[[], object]) -> int:
+        """The number of calls that fill a sample."""
+        first = seconds(work, 1)
+        return 1 if first > 10 * SHORTEST_SAMPLE else max(1, int(SHORTEST_SAMPLE / seconds(work, 3)))
+
+    our_calls, peer_calls = warm_up(ours), warm_up(peer)
+    samples = [(seconds(ours, our_calls), seconds(peer, peer_calls)) for _ in range(rounds)]
+    return Comparison(name, [sample[0] for sample in samples], [sample[1] for sample in samples])
+
+
+def format_seconds(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def print_table(comparisons: Iterable[Comparison], peer: str = "torchvision") -> None:
+    """Medians, and the lowest and highest ratio of any round. Each row appears as soon as it is measured."""
+    print(f"| Work | detlight | {peer} | Ratio | Spread |\n|---|--:|--:|--:|--:|")
+    for row in comparisons:
+        ours, theirs = format_seconds(statistics.median(row.ours)), format_seconds(statistics.median(row.peer))
+        ratio, spread = statistics.median(row.ratios), f"{min(row.ratios):.3g} to {max(row.ratios):.3g}"
+        print(f"| {row.name} | {ours} | {theirs} | {ratio:.3g}x | {spread} |", flush=True)
