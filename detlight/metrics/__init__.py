@@ -1,0 +1,1 @@
+"""Average precision and its relatives, on NumPy arrays. Nothing here imports torch."""

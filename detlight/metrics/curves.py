@@ -1,0 +1,53 @@
+"""From matches to precision and recall."""
+
+from ctypes import c_int64
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from detlight.metrics.matching import Matches
+from detlight.native import plain_library
+
+
+@dataclass(frozen=True)
+class Curves:
+    """For K classes, A area ranges and T thresholds; NaN where a class has no object in a range."""
+
+    precision: NDArray[np.float64]  # [K, A, T, R] at the protocol's recall levels
+    average_precision: NDArray[np.float64]  # [K, A, T]
+    recall: NDArray[np.float64]  # [K, A, T]
+    object_counts: NDArray[np.float64]  # [K, A]
+
+
+def trace_curves(matches: Matches, image_counts: ArrayLike = 1) -> Curves:
+    """`image_counts` says how many times each image counts, so that a bootstrap need not match again."""
+    annotations, protocol = matches.annotations, matches.protocol
+    classes, levels = len(annotations.classes), np.ascontiguousarray(protocol.recall_levels, np.float64)
+    _, ranges, thresholds = matches.outcomes.shape
+    weights = np.broadcast_to(image_counts, len(annotations)).astype(np.int32)
+    object_weights = np.repeat(weights, np.diff(annotations.offsets))
+    object_counts = np.stack(
+        [np.bincount(annotations.class_indices, object_weights * counted, classes) for counted in matches.counted.T],
+        axis=1,
+        dtype=np.float64,
+    )
+    precision = np.empty((classes, ranges, thresholds, len(levels)))
+    areas, recall = np.empty((2, classes, ranges, thresholds))
+    plain_library().trace_curves(
+        c_int64(classes),
+        np.searchsorted(matches.class_indices, np.arange(classes + 1)).ctypes,
+        matches.outcomes.ctypes,
+        weights[matches.image_indices].ctypes,
+        object_counts.ctypes,
+        c_int64(ranges),
+        c_int64(thresholds),
+        c_int64(len(levels)),
+        levels.ctypes,
+        precision.ctypes,
+        areas.ctypes,
+        recall.ctypes,
+    )
+    for values in (precision, areas, recall):
+        values[object_counts == 0] = np.nan
+    return Curves(precision, areas if protocol.all_points else precision.mean(axis=-1), recall, object_counts)
