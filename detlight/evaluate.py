@@ -1,0 +1,147 @@
+"""Score a checkpoint, or a file of detections.
+
+  python -m detlight.evaluate --checkpoint runs/demo/checkpoints/best.ckpt
+  python -m detlight.evaluate --checkpoint best.ckpt --truth test.json --nms gaussian --voting --out report
+  python -m detlight.evaluate --truth ImageSets/Main/test.txt --detections results/ --protocol voc07
+
+DATA is a COCO JSON file, a VOC split file or a folder of VOC XML files; several are their union.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.command import run
+from detlight.data.results import read_detections, write_coco_results, write_voc_results
+from detlight.data.sources import align_classes, read_data
+from detlight.errors import UserError
+from detlight.metrics.protocols import OVERLAPS, PROTOCOLS
+from detlight.metrics.scoring import Scores, score
+from detlight.reports.tables import print_scores
+from detlight.storage import write_text
+
+SWITCHES: dict[str, dict[str, Any]] = {
+    "nms": {"choices": ("hard", "linear", "gaussian"), "help": "suppress overlapping boxes, or decay their scores"},
+    "nms_iou": {"type": float, "metavar": "IOU", "help": "overlap above which hard and linear NMS act"},
+    "nms_sigma": {"type": float, "metavar": "X", "help": "width of Gaussian soft-NMS"},
+    "voting": {"action": argparse.BooleanOptionalAction, "help": "variance voting, for a model trained with KLLoss"},
+    "voting_sigma": {"type": float, "metavar": "X", "help": "how fast a vote falls with overlap"},
+    "score_threshold": {"type": float, "metavar": "X", "help": "only boxes above this score are candidates"},
+    "box_regression": {"action": argparse.BooleanOptionalAction, "help": "without it, proposals stay as they are"},
+    "svd": {"type": int, "nargs": "+", "metavar": "RANK", "help": "compress each fully connected layer to a rank"},
+    "device": {"help": "cpu, cuda, cuda:1 (default: a GPU if there is one)"},
+}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m detlight.evaluate", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--checkpoint", type=_path, metavar="FILE")
+    source.add_argument("--detections", type=_path, metavar="PATH", help="COCO results, or a folder of devkit files")
+    parser.add_argument(
+        "--truth", nargs="+", action="extend", metavar="DATA", help="default: the checkpoint's validation data"
+    )
+    parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
+    parser.add_argument("--protocol", choices=PROTOCOLS, default="coco")
+    parser.add_argument("--overlap", choices=OVERLAPS, default="iou", help="what a match is judged by")
+    parser.add_argument("--angle", type=float, default=0.0, help="rotate the test images anticlockwise, in degrees")
+    parser.add_argument("--max_detections", type=int, metavar="N", help="for crowded images: replaces the cap of 100")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    parser.add_argument("--out", type=_path, metavar="DIR", help="write scores, detections and plots here")
+    parser.add_argument("--confusion_score", type=float, default=0.5, metavar="X", help="least score in that matrix")
+    switches = parser.add_argument_group("with --checkpoint (default: as the model was trained)")
+    for name, options in SWITCHES.items():
+        switches.add_argument(f"--{name}", **options)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse(argv)
+    if arguments.out:
+        _prepare_folder(arguments.out, arguments.detections)
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
+        annotations, table = _detect(arguments) if arguments.checkpoint else _read(arguments)
+    scores = score(annotations, table, arguments.protocol, arguments.overlap, arguments.max_detections)
+    cap = scores.matches.protocol.max_detections
+    if cap and (left_out := int((scores.matches.ranks >= cap).sum())):
+        print(
+            f"{left_out:,} detections are past {cap} for their image and class: see --max_detections", file=sys.stderr
+        )
+
+    if arguments.json:
+        print(json.dumps(scores.to_json(), indent=2))
+    else:
+        print_scores(scores)
+    if arguments.out:
+        _write_report(arguments.out, scores, table, arguments.confusion_score)
+        print(f"Scores, detections and plots are in {arguments.out}", file=sys.stderr)
+
+
+def _read(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
+    if not arguments.truth:
+        raise UserError("--detections needs --truth DATA to compare them with")
+    if switches := _given(arguments, *SWITCHES):
+        raise UserError(f"--{next(iter(switches))} needs --checkpoint: detections in a file are scored as they are")
+    annotations = _rotated(read_data(arguments.truth, arguments.images, need_images=False), arguments.angle)
+    return annotations, read_detections(arguments.detections, annotations)
+
+
+def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
+    from detlight.inference.datasets import detect_data_set
+    from detlight.inference.predictor import load
+    from detlight.models.checkpoints import read_checkpoint
+
+    truth, images = arguments.truth, arguments.images
+    if not truth:
+        data = read_checkpoint(arguments.checkpoint).get("config", {}).get("data", {})
+        truth, images = data.get("val"), images or data.get("val_images") or data.get("images")
+        if not truth:
+            raise UserError(f"{arguments.checkpoint} names no validation data; give --truth DATA")
+    predictor = load(arguments.checkpoint, **_given(arguments, *SWITCHES, "max_detections"))
+    annotations = _rotated(align_classes(read_data(truth, images), predictor.classes), arguments.angle)
+    return annotations, detect_data_set(predictor, annotations)
+
+
+def _rotated(annotations: Annotations, degrees: float) -> Annotations:
+    if degrees == 0:
+        return annotations
+    from detlight.data.rotation import rotated_test_set
+
+    return rotated_test_set(annotations, degrees)
+
+
+def _prepare_folder(folder: Path, source: Path | None) -> None:
+    """Before the work, so that none is lost. Only what an earlier `evaluate` wrote may be replaced."""
+    for path in (folder / "detections.json", folder / "devkit"):
+        is_source = source is not None and source.resolve() == path.resolve()
+        if path.exists() and (is_source or not (folder / "scores.json").exists()):
+            raise UserError(f"--out would overwrite {path}; choose another folder, such as {folder / 'evaluation'}")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _write_report(folder: Path, scores: Scores, table: DetectionTable, confusion_score: float) -> None:
+    from detlight.reports.plots import save_plots
+
+    write_text(folder / "scores.json", json.dumps(scores.to_json(), indent=2))
+    write_coco_results(folder / "detections.json", table, scores.matches.annotations)
+    write_voc_results(folder / "devkit", table, scores.matches.annotations)
+    save_plots(folder, scores, table, confusion_score)
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,88 @@
+"""Boxes drawn on pictures."""
+
+import colorsys
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from detlight.errors import UserError
+from detlight.reports.fonts import font_for
+from detlight.storage import write_atomically
+
+BAND_OPACITY = 90  # of 255
+Color = tuple[int, int, int]
+
+_load_font = cache(ImageFont.truetype)
+
+
+def color_of(name: str) -> Color:
+    """A light colour that a class keeps in every picture and every run."""
+    share, hue = divmod(zlib.crc32(name.encode(errors="replace")), 360)
+    red, green, blue = colorsys.hsv_to_rgb(hue / 360, (0.55, 0.85)[share % 2], 1.0)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw_boxes(
+    image: NDArray[np.uint8],
+    boxes: ArrayLike,
+    names: Sequence[str],
+    scores: ArrayLike | None = None,
+    sigmas: ArrayLike | None = None,
+) -> NDArray[np.uint8]:
+    """A copy of an [H, W, 3] RGB image with labelled xyxy boxes; the first box ends up on top.
+
+    With [N, 4] sigmas, each edge lies in a translucent band that reaches two sigmas to either side.
+    """
+    picture = Image.fromarray(image)
+    canvas = ImageDraw.Draw(picture, "RGBA")
+    corners = np.asarray(boxes, np.float64).reshape(-1, 4)
+    labels = list(names)
+    if scores is not None:
+        labels = [f"{name} {value:.2f}" for name, value in zip(names, np.asarray(scores), strict=True)]
+    colors = [color_of(name) for name in names]
+    line, text_size = max(1, round(max(picture.size) / 400)), max(9, round(max(picture.size) / 55))
+
+    if sigmas is not None:
+        for box, reach, color in zip(corners, 2 * np.asarray(sigmas).reshape(-1, 4), colors, strict=True):
+            for edge in range(4):
+                band = box.copy()
+                band[[edge % 2, edge % 2 + 2]] = box[edge] - reach[edge], box[edge] + reach[edge]
+                canvas.rectangle(_pixels(band, picture), fill=(*color, BAND_OPACITY))
+    layers = list(zip(corners, labels, colors, strict=True))[::-1]
+    for box, _, color in layers:
+        canvas.rectangle(_pixels(box, picture), outline=color, width=line)
+    for box, label, color in layers:
+        if label:
+            _draw_label(canvas, label, _pixels(box, picture), color, text_size, picture.width)
+    return np.array(picture)
+
+
+def _pixels(box: np.ndarray, picture: Image.Image) -> list[int]:
+    """The first and last pixel that a box covers in each direction."""
+    x1, y1, x2, y2 = np.clip(box, 0, picture.size * 2).round().astype(int).tolist()
+    return [x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)]
+
+
+def _draw_label(canvas: ImageDraw.ImageDraw, label: str, box: list[int], color: Color, size: int, limit: int) -> None:
+    """Above the box's corner, or inside it at the top of the picture."""
+    file, text = font_for(label)
+    font = _load_font(file, size)
+    width, height = round(font.getlength(text)) + 4, round(1.25 * size)
+    left = max(0, min(box[0], limit - width))
+    top = box[1] - height if box[1] >= height else box[1]
+    canvas.rectangle((left, top, left + width - 1, top + height - 1), fill=(*color, 215))
+    canvas.text((left + 2, top + height / 2), text, fill="black", font=font, anchor="lm")
+
+
+def save_image(path: str | Path, image: NDArray[np.uint8]) -> None:
+    """Write an RGB image in the format that the file's suffix names."""
+    kind = Image.registered_extensions().get(Path(path).suffix.lower())
+    if kind not in Image.SAVE:
+        raise UserError(f"{path}: cannot write a picture with this suffix; use .png or .jpg")
+    with write_atomically(path) as file:
+        Image.fromarray(image).save(file, kind, quality=92)
