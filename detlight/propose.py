@@ -1,0 +1,100 @@
+"""Find region proposals for a data set, store them, and report their recall.
+
+  python -m detlight.propose ImageSets/Main/test.txt
+  python -m detlight.propose train.json --checkpoint rpn.ckpt --out train_proposals.npz
+
+DATA is a COCO JSON file, a VOC split file or a folder of VOC XML files; several are their union.
+Selective search is used unless a checkpoint is given. `fit --data.proposals FILE` trains on the stored file.
+"""
+
+import argparse
+import itertools
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from detlight.annotations import Annotations
+from detlight.command import run
+from detlight.data.proposals import Proposals, cached_selective_search
+from detlight.data.selective_search import SelectiveSearch
+from detlight.data.sources import read_data
+from detlight.errors import UserError
+from detlight.metrics.recall import THRESHOLDS, proposal_recall
+from detlight.reports.tables import print_table
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m detlight.propose", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="+", metavar="DATA")
+    parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
+    parser.add_argument("--checkpoint", metavar="FILE", help="use this model's RPN")
+    parser.add_argument("--device", help="for the RPN: cpu, cuda, cuda:1 (default: a GPU if there is one)")
+    parser.add_argument("--out", metavar="FILE", help="default: a new proposals*.npz in this folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    search = parser.add_argument_group("selective search (--max_proposals also applies to an RPN)")
+    for name, default in vars(SelectiveSearch()).items():
+        values = default if isinstance(default, tuple) else (default,)
+        search.add_argument(
+            f"--{name}",
+            type=type(values[0]),
+            nargs="+" if values is default else None,
+            metavar="X",
+            help=f"default: {' '.join(map(str, values))}",
+        )
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse(argv)
+    given = {
+        field.name: value for field in fields(SelectiveSearch) if (value := getattr(arguments, field.name)) is not None
+    }
+    settings = SelectiveSearch(**given)
+    if arguments.checkpoint and (unused := given.keys() - {"max_proposals"}):
+        raise UserError(f"--{min(unused)} is a setting of selective search, which --checkpoint replaces")
+    out = Path(arguments.out).expanduser() if arguments.out else _free_name()
+    if out.suffix != ".npz":
+        raise UserError(f"--out must be a file that ends in .npz, not {out}")
+
+    annotations = read_data(arguments.data, arguments.images)
+    if arguments.checkpoint:
+        proposals = _from_rpn(annotations, arguments.checkpoint, arguments.device, arguments.max_proposals)
+    else:
+        proposals = cached_selective_search(annotations, settings)
+    proposals.save(out, annotations)
+
+    recall = proposal_recall(annotations, proposals)
+    if arguments.json:
+        counts = {"images": len(proposals), "proposals": len(proposals.boxes)}
+        print(json.dumps({"version": 1, "file": str(out), **counts, "recall": recall}, indent=2))
+    else:
+        print_table(
+            f"Recall on {len(proposals):,} images, with {len(proposals.boxes) / len(proposals):,.0f} proposals each",
+            ["at most", *(f"IoU {threshold}" for threshold in THRESHOLDS), "mean best IoU"],
+            [[count, *row.values()] for count, row in recall.items()],
+        )
+        print(f"The proposals are in {out}", file=sys.stderr)
+
+
+def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, limit: int | None) -> Proposals:
+    from detlight.inference.datasets import propose_data_set
+    from detlight.inference.predictor import load
+
+    predictor = load(checkpoint, device)
+    if limit and (rpn := predictor.detector.rpn) is not None:
+        rpn.settings.test_proposals = limit
+        rpn.settings.test_candidates = max(limit, rpn.settings.test_candidates)
+    return propose_data_set(predictor, annotations)
+
+
+def _free_name() -> Path:
+    names = (Path(f"proposals{number or ''}.npz") for number in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
+if __name__ == "__main__":
+    run(main)
