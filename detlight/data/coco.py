@@ -208,6 +208,8 @@ def _trace(mask: _Mask) -> list[np.ndarray]:
         raise ValueError(f"the mask's size is {height} x {width}")
     encoded: Any = {"size": [height, width], "counts": mask.counts}
     if isinstance(mask.counts, list):
+        if sum(mask.counts) > height * width or min(mask.counts, default=-1) < 0:
+            raise ValueError("the mask's counts do not fit its size")
         encoded = run_lengths.frPyObjects(encoded, height, width)
     # A corner is set if any of its four pixels is, so that contours run through corners instead of centres.
     padded = np.pad(run_lengths.decode(encoded), 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -19,6 +20,8 @@ from detlight.data.warping import turned_size
 from detlight.structures import Batch
 
 MIN_SIDE = 0.25  # pixels; a thinner box is the sliver that a crop left
+
+cv2.setNumThreads(0)  # each worker has one core, and a thread pool does not survive a fork
 
 Example = tuple[Tensor, dict[str, Tensor]]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detlight.annotations import Annotations
+from detlight.annotations import Annotations, offsets_of
 from detlight.data.draft import Draft
 from detlight.data.images import SUFFIXES, Header, read_header
 from detlight.data.locating import locate
@@ -104,10 +104,10 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     written, stored, orientations = annotations.sizes, headers[:, :2], headers[:, 2]
     upright = np.where(orientations[:, None] >= 5, stored[:, ::-1], stored)
     as_upright, as_stored = ((abs(written - size) < SLACK).all(axis=1) for size in (upright, stored))
-    fits_upright, fits_stored = _fits(annotations, upright), _fits(annotations, stored)
     # The annotated size tells, unless the boxes fit only the other way up.
-    shows_stored = np.where(fits_upright == fits_stored, as_stored & ~as_upright, fits_stored)
-    shows_upright = np.where(fits_upright == fits_stored, as_upright & ~as_stored, fits_upright)
+    only_stored, only_upright = _fit_only(annotations, stored, upright), _fit_only(annotations, upright, stored)
+    shows_stored = only_stored | (as_stored & ~as_upright & ~only_upright)
+    shows_upright = only_upright | (as_upright & ~as_stored & ~only_stored)
     # A half turn or a square shows nothing, so it follows the data set's other photos.
     ignore_exif = shows_stored | (shows_stored.any() and not shows_upright.any())
     actual = np.where(ignore_exif[:, None], stored, upright)
@@ -117,7 +117,7 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     fits_actual = _fits(annotations, actual)
     pairs = [tuple(pair) for pair in np.hstack([written, actual])[differs].tolist()]
     # A size is only stale if boxes lie beyond it but inside the image; that clears the same mistake in other files.
-    proofs = (fits_actual & ~_fits(annotations, written))[differs]
+    proofs = _fit_only(annotations, actual, written)[differs]
     stale = {pair for pair, proof in zip(pairs, proofs, strict=True) if proof}
     problems = [
         f"{draft.name_image(index)} gives the size {pair[1]} x {pair[0]}, but the image is {pair[3]} x {pair[2]}; "
@@ -156,14 +156,25 @@ def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, in
 
 def _frames(annotations: Annotations, sizes: np.ndarray) -> np.ndarray:
     """[N, 2] the width and height of each object's image, endless where unknown."""
-    return np.where(sizes > 0, sizes, np.inf)[annotations.image_indices, ::-1]
+    return np.repeat(np.where(sizes > 0, sizes, np.inf)[:, ::-1], np.diff(annotations.offsets), axis=0)
 
 
 def _fits(annotations: Annotations, sizes: np.ndarray) -> np.ndarray:
     """[I] whether images of these sizes would hold their boxes, give or take a careless hand."""
-    beyond = (annotations.boxes[:, 2:] > 1.05 * _frames(annotations, sizes) + SLACK).any(axis=1)
-    beyond |= (annotations.boxes[:, :2] >= _frames(annotations, sizes)).any(axis=1)
-    return np.bincount(annotations.image_indices[beyond], minlength=len(annotations)) == 0
+    frames = _frames(annotations, sizes)
+    beyond = (annotations.boxes[:, 2:] > 1.05 * frames + SLACK) | (annotations.boxes[:, :2] >= frames)
+    return ~_in_any_box(annotations, beyond)
+
+
+def _fit_only(annotations: Annotations, sizes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """[I] whether the boxes fit these sizes, while with the others a box's very centre would be outside."""
+    centers = (annotations.boxes[:, :2] + annotations.boxes[:, 2:]) / 2
+    return _fits(annotations, sizes) & _in_any_box(annotations, centers > _frames(annotations, others))
+
+
+def _in_any_box(annotations: Annotations, flags: np.ndarray) -> np.ndarray:
+    """[N, 2] flags for x and y -> [I] whether any of an image's is set."""
+    return np.diff(offsets_of(flags[:, 0] | flags[:, 1])[annotations.offsets]) > 0
 
 
 def _inside_share(annotations: Annotations) -> np.ndarray:

@@ -51,6 +51,15 @@ def read_image(path: str | Path, ignore_exif: bool = False) -> np.ndarray:
     return np.ascontiguousarray(pixels if ignore_exif else _orient(pixels, orientation))
 
 
+def rgb_pixels(image: Image.Image) -> np.ndarray:
+    """As `read_image`, for an image that is open already."""
+    try:
+        pixels = _decode(image)
+    except (OSError, ValueError) as error:
+        raise UserError(f"damaged or unreadable image: {error}") from None
+    return np.ascontiguousarray(_orient(pixels, _header(image).orientation))
+
+
 def load_image(annotations: Annotations, index: int) -> np.ndarray:
     """The pixels that an image's boxes refer to, from a file or from the scene generator."""
     file = str(annotations.files[index])
@@ -137,8 +146,7 @@ def _decode(image: Image.Image) -> np.ndarray:
         if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
             raise ValueError("its pixels are not 8-bit or 16-bit whole numbers")
         return np.repeat((deep >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    image.info.pop("transparency", None)
-    return np.array(image.convert("RGB"))
+    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
 def _orient(pixels: np.ndarray, orientation: int) -> np.ndarray:

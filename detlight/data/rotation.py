@@ -1,4 +1,4 @@
-"""Angles for training, and test sets that are rotated with their truth recomputed from outlines (Kalra et al., 2021)."""
+"""Angles for training, and rotated test sets whose truth is recomputed from outlines (Kalra et al., 2021)."""
 
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ def outlines_of(annotations: Annotations, purpose: str) -> Outlines:
 
 
 def rotated_test_set(annotations: Annotations, degrees: float) -> Annotations:
-    """The same images, turned anticlockwise on a canvas that holds them whole, with boxes around the turned outlines."""
+    """The same images, turned anticlockwise on a canvas that holds them whole, and boxes around the turned outlines."""
     if not np.isfinite(degrees) or annotations.angles is not None:
         raise UserError(f"a test set is rotated once, by a finite angle; got {degrees}")
     outlines = outlines_of(annotations, "a rotated test set")
