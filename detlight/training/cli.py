@@ -1,0 +1,83 @@
+"""A resolved config becomes a trainer, a model and data, through LightningCLI."""
+
+import logging
+import warnings
+from argparse import ArgumentError
+from copy import deepcopy
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import disable_possible_user_warnings
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from detlight.config import Config
+from detlight.errors import UserError
+from detlight.training import ranks
+from detlight.training.datamodule import DetectionData
+from detlight.training.module import DetectionModule
+from detlight.training.trainer import Trainer
+from detlight.training.wandb_run import WandbSettings
+
+
+class Parts(LightningCLI):
+    trainer: Trainer
+    model: DetectionModule
+    datamodule: DetectionData
+
+    def __init__(self, config: Config) -> None:
+        _quieten_lightning()
+        try:
+            super().__init__(
+                DetectionModule,
+                DetectionData,
+                trainer_class=Trainer,
+                save_config_callback=None,
+                parser_kwargs={"exit_on_error": False},
+                args={key: deepcopy(config[key]) for key in ("seed_everything", "trainer", "model", "data", "wandb")},
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+        except (ArgumentError, MisconfigurationException, ValueError) as error:
+            raise UserError(_one_line(error)) from error
+
+    @property
+    def wandb(self) -> WandbSettings:
+        return WandbSettings(mode="disabled") if self.config.trainer.logger is False else self.config_init.wandb
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--wandb", type=WandbSettings)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        given = self.config_init.trainer
+        callbacks = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks]
+        chosen = {
+            "logger": given.logger if given.logger not in (None, True) else False,
+            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+            "enable_progress_bar": False,
+            "use_distributed_sampler": False,
+            "inference_mode": False,
+        }
+        if given.accelerator == "auto":
+            chosen["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"  # the kernels have no other back end
+        if given.devices == "auto" and (shape := ranks.launched_shape()):
+            chosen["devices"], chosen["num_nodes"] = shape
+        return super().instantiate_trainer(**chosen)  # type: ignore[return-value]
+
+
+def _one_line(error: BaseException) -> str:
+    """Our own message if one is wrapped in `error`, or else all of its lines joined."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, UserError):
+        cause = cause.__cause__
+    return " ".join(str(cause or error).split())
+
+
+def _quieten_lightning() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    disable_possible_user_warnings()
+    for message in ("LightningCLI's args parameter", "GPU available but not used", ".*LeafSpec.* is deprecated"):
+        warnings.filterwarnings("ignore", message=message)

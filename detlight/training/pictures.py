@@ -1,0 +1,42 @@
+"""A few validation images with the final detections drawn on them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.data.images import load_image
+from detlight.reports.drawing import draw_boxes, save_image
+
+COUNT = 6
+SHOWN_SCORE = 0.5
+
+
+@dataclass(frozen=True)
+class Example:
+    image: np.ndarray
+    classes: tuple[str, ...]
+    boxes: np.ndarray
+    class_indices: np.ndarray
+    scores: np.ndarray
+    sigmas: np.ndarray | None
+
+
+def choose_examples(annotations: Annotations, table: DetectionTable) -> list[Example]:
+    """Evenly spaced images, the same for every run on this data."""
+    examples = []
+    for index in np.unique(np.linspace(0, len(annotations) - 1, COUNT).astype(int)).tolist():
+        shown = (table.image_indices == index) & (table.scores >= SHOWN_SCORE)
+        sigmas = None if table.sigmas is None else table.sigmas[shown]
+        found = table.boxes[shown], table.class_indices[shown], table.scores[shown], sigmas
+        examples.append(Example(load_image(annotations, index), annotations.classes, *found))
+    return examples
+
+
+def save_pictures(folder: Path, examples: list[Example]) -> None:
+    folder.mkdir(exist_ok=True)
+    for number, example in enumerate(examples, start=1):
+        names = [example.classes[index] for index in example.class_indices]
+        drawn = draw_boxes(example.image, example.boxes, names, example.scores, example.sigmas)
+        save_image(folder / f"val_{number}.jpg", drawn)

@@ -1,0 +1,58 @@
+"""Each step's losses. They stay on the device until something needs them, so that no step waits for the GPU."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detlight.training import ranks
+from detlight.training.metrics_file import Row
+
+
+class _Pass(NamedTuple):
+    step: int
+    values: Tensor  # the loss terms, then the yardsticks
+    images: Tensor
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.terms: list[str] = []
+        self.yardsticks: list[str] = []
+        self.unchecked: list[_Pass] = []
+        self.window: list[list[float]] = []  # checked values since the last row, from all ranks
+
+    def add(self, step: int, terms: dict[str, Tensor], yardsticks: dict[str, Tensor], images: Tensor) -> None:
+        self.terms, self.yardsticks = list(terms), list(yardsticks)
+        values = torch.stack([value.detach().float() for value in (*terms.values(), *yardsticks.values())])
+        self.unchecked.append(_Pass(step, values, images.clone()))  # a worker's tensor holds a file descriptor
+
+    def check(self, files: np.ndarray) -> None:
+        """Fetch the losses since the last check. If one on any rank is not finite, all ranks stop."""
+        if not self.unchecked:
+            return
+        values = torch.stack([each.values for each in self.unchecked]).tolist()
+        failure = None
+        for position, (each, row) in enumerate(zip(self.unchecked, values, strict=True)):
+            terms = [
+                f"{name} is {value}" for name, value in zip(self.terms, row, strict=False) if not math.isfinite(value)
+            ]
+            if terms and failure is None:
+                images = ", ".join(Path(str(files[index])).name for index in each.images.tolist())
+                failure = position, f"the loss {' and '.join(terms)} at step {each.step}, on the images {images}"
+        self.unchecked.clear()
+        shared = ranks.gather((values, failure))
+        if failures := [failure for _, failure in shared if failure]:
+            raise ranks.SharedError(f"{min(failures)[1]}. Nothing of it was saved; try a lower model.optimization.lr.")
+        for same_pass in zip(*(values for values, _ in shared), strict=True):
+            self.window += same_pass
+
+    def take_means(self) -> Row:
+        """The mean of each term and yardstick since the last call."""
+        means = torch.tensor(self.window, dtype=torch.float64).nanmean(dim=0).tolist()
+        self.window = []
+        named = dict(zip(self.terms + self.yardsticks, means, strict=True))
+        return {"loss": sum(named[term] for term in self.terms)} | named
