@@ -89,7 +89,7 @@ def align_classes(annotations: Annotations, classes: Sequence[str]) -> Annotatio
 
 
 def _listed(data: Source | Sequence[Source]) -> list[str]:
-    return [os.fspath(source) for source in ([data] if isinstance(data, str | os.PathLike) else data)]
+    return [str(source) for source in (data if isinstance(data, list | tuple) else [data])]
 
 
 def _draft(path: Path) -> Draft:

@@ -1,0 +1,178 @@
+"""Say what a data set holds and what is wrong with it, before any training.
+
+  python -m detlight.check train.json --val val.json --config configs/bccd/faster_rcnn.yaml
+
+Every image is decoded. With a config, the contact sheet shows samples after its augmentation, and the boxes are
+compared with its anchors. Exit status: 0 if training would accept the data, otherwise 2.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from detlight.annotations import Annotations
+from detlight.command import run
+from detlight.config import Config, read_config
+from detlight.data.images import load_image
+from detlight.data.settings import Augmentation, ImageSize, Rotation
+from detlight.data.sources import FORMS, align_classes, inspect_data
+from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
+from detlight.errors import UserError, did_you_mean
+from detlight.reports.contact_sheet import Picture, contact_sheet
+from detlight.reports.drawing import save_image
+from detlight.reports.tables import print_table
+
+VERSION = 1  # of the JSON
+PICTURES = 16
+LISTED = 20  # problems and shared images on the terminal; the JSON has all
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m detlight.check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="*", metavar="DATA", help=f"{FORMS}; by default the config's data")
+    parser.add_argument("--val", action="append", metavar="DATA", help="validation data, to compare with DATA")
+    parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
+    parser.add_argument("--val_images", metavar="DIR", help="the validation images, if they are elsewhere again")
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="for anchors and augmentation")
+    parser.add_argument("--out", default="runs/check", metavar="DIR", help="for the contact sheet (%(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    arguments = parser.parse_args(argv)
+    config = read_config(arguments.config) if arguments.config else None
+    sources = {} if arguments.data else dict(_section(config, "data"))
+    sources |= {key: value for key, value in (vars(arguments) | {"train": arguments.data}).items() if value}
+
+    report = check(sources, config, Path(arguments.out).expanduser() / "contact_sheet.png")
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_report(report)
+    for problem in report["problems"][:LISTED]:
+        print(f"error: {problem}", file=sys.stderr)
+    if len(report["problems"]) > LISTED:
+        print(f"error: {len(report['problems']) - LISTED:,} more, which --json lists", file=sys.stderr)
+    return 2 if report["problems"] else 0
+
+
+def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]:
+    """`sources` has the keys of a config's `data` section: train, and optionally val, images and val_images."""
+    size = _settings(ImageSize, config, "data.size")
+    _settings(Rotation, config, "data.augmentation.rotation")
+    augmentation = _settings(Augmentation, config, "data.augmentation")
+    if _is_switched_off(config, "data", "augmentation"):
+        augmentation = Augmentation(horizontal_flip=0)
+
+    train, decoded, problems = _inspect(sources.get("train") or [], sources.get("images"))
+    report = {"version": VERSION, **describe(train)}
+    if sources.get("val"):
+        val, val_decoded, val_problems = _inspect(sources["val"], sources.get("val_images") or sources.get("images"))
+        problems += val_problems
+        report["val"] = describe(val)
+        report["in_train_and_val"] = [[train.files[i], val.files[j]] for i, j in shared_images(decoded, val_decoded)]
+        try:
+            align_classes(val, train.classes)
+        except UserError as error:
+            problems.append(str(error))
+    if config is not None and not _is_switched_off(config, "model", "rpn"):
+        report["anchors"] = _match_anchors(train, size, config)
+    if sound := np.random.default_rng(0).permutation(list(decoded.digests))[:PICTURES].tolist():
+        pictures = _plain(train, sound) if config is None else _augmented(train, sound, size, augmentation)
+        save_image(sheet, contact_sheet(pictures))
+        report["contact_sheet"] = str(sheet)
+    return report | {"problems": list(dict.fromkeys(problems))}
+
+
+def _inspect(data: str | list[str], images: str | None) -> tuple[Annotations, Decoded, list[str]]:
+    annotations, problems = inspect_data(data, images)
+    decoded = decode_all(annotations, os.cpu_count() or 1)
+    return annotations, decoded, problems + decoded.problems
+
+
+def _section(config: Config | None, key: str) -> Config:
+    section = config or {}
+    for name in key.split("."):
+        if not isinstance(section := section.get(name) or {}, dict):
+            raise UserError(f"{key}: expected keys under {name}, not {section!r}")
+    return section
+
+
+def _is_switched_off(config: Config | None, key: str, name: str) -> bool:
+    return _section(config, key).get(name, {}) is None
+
+
+def _settings(kind: Any, config: Config | None, key: str, skip: str = "") -> Any:
+    given, known = _section(config, key), [field.name for field in fields(kind)]
+    for name in given:
+        if name not in known:
+            raise UserError(f"{key}.{name}: no such key.{did_you_mean(name, known)}")
+    try:
+        return msgspec.convert({name: value for name, value in given.items() if name != skip}, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def _match_anchors(train: Annotations, size: ImageSize, config: Config) -> dict[str, float]:
+    from detlight.models.settings import BackboneSettings, RPNSettings
+    from detlight.reports.anchor_coverage import anchor_coverage
+
+    strides = _settings(BackboneSettings, config, "model.backbone").strides
+    return anchor_coverage(train, size, strides, _settings(RPNSettings, config, "model.rpn", skip="box_loss"))
+
+
+def _plain(train: Annotations, indices: list[int]) -> list[Picture]:
+    names = np.array(train.classes)[train.class_indices]
+    return [Picture(load_image(train, i), train.boxes[train.rows(i)], names[train.rows(i)].tolist()) for i in indices]
+
+
+def _augmented(train: Annotations, indices: list[int], size: ImageSize, augmentation: Augmentation) -> list[Picture]:
+    from detlight.data.dataset import DetectionDataset
+
+    dataset, pictures = DetectionDataset(train, size, augmentation), []
+    for epoch in range(PICTURES):  # a small data set shows each image in several ways
+        image, target = dataset[epoch, indices[epoch % len(indices)]]
+        names = [train.classes[label - 1] for label in target["labels"].tolist()]
+        pictures.append(Picture(image.permute(1, 2, 0).numpy(), target["boxes"].numpy(), names))
+    return pictures
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    sets = {"train": report, "val": report["val"]} if "val" in report else {"data": report}
+
+    def compare(title: str, heading: str, counts: list[dict[str, int]]) -> None:
+        names = dict.fromkeys(name for column in counts for name in column)
+        if names:
+            print_table(title, [heading, *sets], [[name, *(part.get(name, 0) for part in counts)] for name in names])
+
+    totals = ("images", "empty_images", "boxes", "crowd_or_difficult")
+    counts = [{key.replace("_", " "): part[key] for key in totals} | part["box_areas"] for part in sets.values()]
+    compare("Counts", "", counts)
+    compare("Boxes by class", "class", [part["class_counts"] for part in sets.values()])
+    rows = [[name.replace("_", " "), *map("{:g}".format, row.values())] for name, row in report["sizes"].items()]
+    print_table("Sizes, in original pixels", ["", *PERCENTILES], rows)
+    if anchors := report.get("anchors"):
+        rows = [
+            [f"matched: {anchors['positive_iou']:g} or more", anchors["matched"]],
+            ["weakly matched: in between", anchors["weakly_matched"]],
+            [f"unmatched: under {anchors['negative_iou']:g}", anchors["unmatched"]],
+        ]
+        print_table("Boxes by their best anchor", ["IoU", "boxes"], rows)
+    compare("Repaired", "flaw", [part["repairs"] for part in sets.values()])
+    if shared := report.get("in_train_and_val"):
+        print_table(f"{len(shared):,} images are in both train and val, which inflates AP", [*sets], shared[:LISTED])
+    if "contact_sheet" in report:
+        print(f"Contact sheet: {report['contact_sheet']}")
+    if not report["problems"]:
+        print("Nothing stops training.")
+
+
+if __name__ == "__main__":
+    run(main)
