@@ -93,18 +93,17 @@ def _fit(config: Config, parts: Parts, folder: RunFolder) -> bool:
 
         trainer.move_to(step)
         trainer.callbacks.append(recorder)
-        cleanup.callback(recorder.close)
-        if config["solver"] == "gradient":
+        descends = config["solver"] == "gradient"
+        if descends:
+            cleanup.enter_context(recorder.stop_request.listening())
             ranks.say(
                 f"Training on {len(data.train)} images of {len(data.train.classes)} classes, steps {step + 1} to"
                 f" {trainer.total_steps}, on {ranks.count()} x {device.type}, in {folder.path}"
             )
-        ranks.on_first(
-            lambda: recorder.open(parts.wandb, run_id, config["trainer"]["enable_progress_bar"] is not False)
-        )
-        if config["solver"] == "gradient":
-            with recorder.stop_request.listening():
-                trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
+        cleanup.callback(recorder.close)
+        ranks.on_first(lambda: recorder.open(parts.wandb, run_id))
+        if descends:
+            trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
         else:
             _solve(config["solver"], parts, recorder)
         return ranks.any_rank(recorder.stop_request.signal is not None)[0]

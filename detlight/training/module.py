@@ -11,7 +11,6 @@ from torch import Tensor
 
 from detlight.config import Config
 from detlight.data.selective_search import SelectiveSearch
-from detlight.errors import UserError
 from detlight.models.checkpoints import describe, load_initial_weights
 from detlight.models.detector import Detector
 from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
@@ -74,8 +73,6 @@ class DetectionModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         pretrained = set(self.detector.backbone.body.parameters())
         trainable = [parameter for parameter in self.detector.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise UserError("model.frozen leaves nothing to train")
         optimizer = self.optimization.build(
             [p for p in trainable if p not in pretrained], [p for p in trainable if p in pretrained]
         )

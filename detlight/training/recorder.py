@@ -55,13 +55,14 @@ class Recorder(Callback):
         self.wandb: WandbRun | None = None
         self.progress: Progress | None = None
 
-    def open(self, wandb: WandbSettings, run_id: str, show_bar: bool) -> None:
+    def open(self, wandb: WandbSettings, run_id: str) -> None:
         """Take up the logs at the trainer's step. Only the first rank does."""
         step = self.trainer.global_step
         self.metrics = MetricsFile(self.folder.metrics, resumed_at=step)
         self.wandb = WandbRun(wandb, self.folder.path, run_id, self.model.config, read_rows(self.folder.metrics))
         if self.wandb.where:
             print(f"W&B: {self.wandb.where}", flush=True)
+        show_bar = self.model.config["trainer"]["enable_progress_bar"] is not False
         self.progress = Progress(step, self.trainer.total_steps, show_bar)
 
     def close(self) -> None:

@@ -59,20 +59,23 @@ class RunFolder:
                 if path.exists():
                     raise UserError(f"{path} would be overwritten, and is not from a run. Choose another --run_dir.")
             return uuid.uuid4().hex[:12]
+        self.refuse_changes(config, fingerprints)
+        for partial in (*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.last.parent.glob(f".*{PARTIAL_SUFFIX}")):
+            partial.unlink()  # left by a killed run
+        return self._read_record()["id"]
+
+    def refuse_changes(self, config: Config, fingerprints: dict[str, int] | None = None) -> None:
         record = self._read_record()
+        staged = "stages" in config or "stages" in record["config"]  # then each stage's folder answers for its keys
         changes = [
             f"{key} ({old!r} -> {new!r})"
             for key, (old, new) in differing_keys(record["config"], config).items()
-            if not any(fnmatch(key, free) or fnmatch(key, f"stages.*.{free}") for free in FREE_KEYS)
+            if (key == "stages" if staged else not any(fnmatch(key, free) for free in FREE_KEYS))
         ]
-        changes = changes or [f"the content of {key}" for key in differing_keys(record["fingerprints"], fingerprints)]
+        if fingerprints and not changes:
+            changes = [f"the content of {key}" for key in differing_keys(record["fingerprints"], fingerprints)]
         if changes:
-            raise UserError(
-                f"{self.path} holds another experiment; choose a new --run_dir. Changed: {', '.join(changes)}"
-            )
-        for partial in (*self.path.glob(f".*{PARTIAL_SUFFIX}"), *self.last.parent.glob(f".*{PARTIAL_SUFFIX}")):
-            partial.unlink()  # left by a killed run
-        return record["id"]
+            raise UserError(f"{self.path} holds another experiment; use a new --run_dir. Changed: {', '.join(changes)}")
 
     def release(self) -> None:
         if self._lock is not None:

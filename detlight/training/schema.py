@@ -6,6 +6,7 @@ import pkgutil
 import types
 import typing
 from collections.abc import Collection, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -54,12 +55,7 @@ def resolve_fit(config: Config, earlier_stages: Collection[str] = (), check_path
     data, model = resolved["data"], resolved["model"]
     if not 0 <= resolved["seed_everything"] < 2**32:
         raise UserError("seed_everything must be between 0 and 4294967295")
-    if model["rpn"] is None and data["proposals"] is None:
-        raise UserError(
-            "model.rpn is null, so data.proposals must say where proposals come from: selective_search, say"
-        )
-    if model["rpn"] is not None and data["proposals"] is not None:
-        raise UserError("data.proposals would go unused beside an RPN; set model.rpn to null, or data.proposals")
+    _check_together(data, model, resolved["solver"])
     if check_paths:
         for key in ("train", "val"):  # the reader knows which names are not paths, and reports the others
             data[key] = _absolute(data[key], f"data.{key}", must_exist=False)
@@ -69,6 +65,18 @@ def resolve_fit(config: Config, earlier_stages: Collection[str] = (), check_path
             data[key] = _absolute(data[key], f"data.{key}", ("selective_search", *earlier_stages))
         model["weights"] = _absolute(model["weights"], "model.weights", earlier_stages)
     return resolved
+
+
+def _check_together(data: Config, model: Config, solver: str) -> None:
+    """Settings that contradict each other. In a late stage, they would otherwise show after hours of training."""
+    if model["rpn"] is None and data["proposals"] is None:
+        raise UserError("model.rpn is null, so data.proposals must name a source, such as selective_search")
+    if model["rpn"] is not None and data["proposals"] is not None:
+        raise UserError("data.proposals would go unused beside an RPN; set one of the two to null")
+    if all(model[part] is None or part in model["frozen"] for part in ("backbone", "rpn", "head")):
+        raise UserError("model.frozen leaves nothing to train")
+    if solver != "gradient" and find_spec("sklearn") is None:
+        raise UserError(f"solver: {solver} needs scikit-learn: pip install 'detlight[rcnn]'")
 
 
 def _trainer(given: Any) -> Config:

@@ -66,8 +66,10 @@ def stage_configs(config: Config, folder: Path) -> dict[str, Config]:
 
 
 def is_finished(top: RunFolder, stages: dict[str, Config]) -> bool:
-    """Whether nothing is left to do. Only the stage that started last may change its length: others were built on."""
+    """Whether nothing is left to do. Of the stages that have started, only the latest may change, in its length."""
     started = [name for name in stages if RunFolder(top.path / name).record.exists()]
+    for name in started:
+        RunFolder(top.path / name).refuse_changes(stages[name])
     changed = [
         f"stages.{name}.trainer.{key}"
         for name in started

@@ -4,11 +4,13 @@ A run's position is one number, the count of optimiser steps. The epoch, the nex
 from it, whatever the number of devices was before.
 """
 
+from inspect import signature
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
 
 
 class Trainer(pl.Trainer):
@@ -37,7 +39,8 @@ class Trainer(pl.Trainer):
         # Lightning's handlers communicate and save at whatever point a signal lands, and can deadlock.
         self._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         if isinstance(self.strategy, DDPStrategy):  # nearly all buffers are constant, so not worth sending each step
-            self.strategy._ddp_kwargs = {"broadcast_buffers": False} | self.strategy._ddp_kwargs
+            renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters  # in newer torch
+            self.strategy._ddp_kwargs.setdefault("forward_sync_buffers" if renamed else "broadcast_buffers", False)
 
     def move_to(self, step: int) -> None:
         """Make `fit` go on after `step` finished steps."""

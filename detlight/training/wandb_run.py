@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 from detlight.config import Config
 from detlight.training.metrics_file import Row
@@ -47,7 +48,11 @@ class WandbRun:
                 import wandb
 
                 if wandb.login(prompt=False, verify=False):
-                    self._open("online", folder, run_id, config)
+                    try:
+                        self._open("online", folder, run_id, config)
+                    except wandb.Error:
+                        wandb.teardown()  # or its service would keep the id for the run that never started
+                        raise
         if self.run is None:
             with _survived("metrics.csv is still written"):
                 # Offline pieces of one run do not merge, so one piece with the whole history replaces them.
@@ -105,7 +110,9 @@ class WandbRun:
                 media["val/per_class"] = wandb.Table(["class", *columns], lines)
             if self.settings.log_images and examples:
                 media["val/examples"] = [wandb.Image(each.image, boxes=_overlay(each)) for each in examples]
-        self.log(row, media)
+        # W&B stages a table in the home folder, without which an offline run could not be uploaded from elsewhere.
+        with patch.dict(os.environ, WANDB_DATA_DIR=str(Path(self.run.dir).parent)):
+            self.log(row, media)
 
     def close(self, finished: bool) -> None:
         if self.run is not None:
