@@ -1,7 +1,7 @@
 // The linear maps of Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016), for channels-last float32 on the CPU.
 //
-// A map is cut into 4x4 tiles. `Spread` turns a square patch at each listed tile into 36 values a channel, and `Collect`
-// is its transpose. A patch's side says which map is meant: 6 for inputs, 4 for outputs and 3 for filters.
+// A map is cut into 4x4 tiles. `Spread` turns a square patch at each listed tile into 36 values a channel, and
+// `Collect` is its transpose. A patch's side says which map is meant: 6 for inputs, 4 for outputs and 3 for filters.
 #pragma once
 
 #include "runtime.h"

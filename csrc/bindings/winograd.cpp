@@ -9,13 +9,15 @@ namespace detlight::winograd {
 namespace {
 
 Maps view(const Tensor& maps) {
-  STD_TORCH_CHECK(maps.dim() == 4 && maps.is_contiguous() && maps.scalar_type() == ScalarType::Float, "expected dense float32");
+  STD_TORCH_CHECK(maps.dim() == 4 && maps.is_contiguous() && maps.scalar_type() == ScalarType::Float,
+                  "expected dense float32");
   return {const_cast<float*>(input<float>(maps)), maps.size(0), maps.size(1), maps.size(2), maps.size(3)};
 }
 
 Patches view(const Tensor& maps, int64_t side, const Tensor& tiles, const Tensor& planes) {
   STD_TORCH_CHECK(tiles.is_contiguous() && tiles.scalar_type() == ScalarType::Long, "expected dense int64 tiles");
-  const Patches patches{view(maps), int(side), input<int64_t>(tiles), tiles.numel(), const_cast<float*>(input<float>(planes))};
+  const Patches patches{view(maps), int(side), input<int64_t>(tiles), tiles.numel(),
+                        const_cast<float*>(input<float>(planes))};
   STD_TORCH_CHECK(planes.is_contiguous() && planes.scalar_type() == ScalarType::Float &&
                       planes.numel() == kPoints * kPoints * patches.count * patches.maps.channels,
                   "the planes do not fit the tiles");
@@ -33,7 +35,8 @@ Tensor spread_op(Tensor maps, int64_t side, Tensor tiles) {
 
 void collect_op(Tensor maps, int64_t side, Tensor tiles, Tensor planes, std::optional<Tensor> bias) {
   if (bias) bias = dense(*bias);
-  STD_TORCH_CHECK(!bias || (bias->numel() == view(maps).channels && bias->scalar_type() == ScalarType::Float), "wrong bias");
+  STD_TORCH_CHECK(!bias || (bias->numel() == view(maps).channels && bias->scalar_type() == ScalarType::Float),
+                  "wrong bias");
   collect(view(maps, side, tiles, planes), input<float>(bias));
 }
 

@@ -78,16 +78,19 @@ class Patch {
 
   void spread() {
     for (int x = 0; x < Side; ++x) plain<false>([&](int y) { return cell(y, x); }, [&](int i) { return half(i, x); });
-    for (int i = 0; i < kPoints; ++i) plain<false>([&](int x) { return half(i, x); }, [&](int j) { return plane(i, j); });
+    for (int i = 0; i < kPoints; ++i)
+      plain<false>([&](int x) { return half(i, x); }, [&](int j) { return plane(i, j); });
   }
 
   void collect(const float* bias) {
-    for (int i = 0; i < kPoints; ++i) plain<true>([&](int j) { return plane(i, j); }, [&](int x) { return half(i, x); });
+    for (int i = 0; i < kPoints; ++i)
+      plain<true>([&](int j) { return plane(i, j); }, [&](int x) { return half(i, x); });
     for (int x = 0; x < Side; ++x) {
       const auto source = [&](int i) { return half(i, x); };
       const auto target = [&](int y) { return cell(y, x); };
       const auto addend = [&](int y) { return Side > kTile ? cell(y, x) : bias; };
-      Side > kTile || bias ? multiply<Side, true, true>(maps_.channels, source, target, addend) : plain<true>(source, target);
+      Side > kTile || bias ? multiply<Side, true, true>(maps_.channels, source, target, addend)
+                           : plain<true>(source, target);
     }
   }
 
@@ -104,7 +107,9 @@ class Patch {
     return maps_.data + ((image_ * maps_.height + row) * maps_.width + column) * maps_.channels;
   }
   float* half(int i, int x) { return room_.data() + (i * Side + x) * pitch_; }
-  float* plane(int i, int j) { return patches_.planes + ((i * kPoints + j) * patches_.count + number_) * maps_.channels; }
+  float* plane(int i, int j) {
+    return patches_.planes + ((i * kPoints + j) * patches_.count + number_) * maps_.channels;
+  }
 
   const Patches& patches_;
   const Maps& maps_;

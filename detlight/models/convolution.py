@@ -4,8 +4,13 @@ Both keep the parameters and names of the layers that they replace, so weights a
 """
 
 from collections.abc import Mapping
+from typing import cast
 
 from torch import Tensor, nn
+
+from detlight.ops.winograd import winograd_conv2d, winograd_pays
+
+PLAIN_3X3 = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
 
 
 class FrozenNorm(nn.Module):
@@ -34,16 +39,31 @@ class FrozenNorm(nn.Module):
 
 
 class Conv2d(nn.Conv2d):
-    """Scales its weights instead of its output for the frozen norm that follows it."""
+    """Scales its weights instead of its output for the frozen norm after it, and uses Winograd where that pays."""
 
     norms: tuple[FrozenNorm, ...] = ()  # in a tuple, so that the norm keeps its own place in the module tree
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        for norm in self.norms:
-            scale, shift = norm.scale_and_shift()
-            weight, bias = weight * scale[:, None, None, None], shift if bias is None else shift + bias * scale
+        fixed = hasattr(self, "fixed_weight") and not self.weight.requires_grad
+        weight, bias = cast("tuple[Tensor, Tensor]", (self.fixed_weight, self.fixed_bias)) if fixed else self.folded()
+        geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        if geometry == PLAIN_3X3 and winograd_pays(x, weight):
+            return winograd_conv2d(x, weight, bias)
         return self._conv_forward(x, weight, bias)
+
+    def folded(self) -> tuple[Tensor, Tensor | None]:
+        if not self.norms:
+            return self.weight, self.bias
+        scale, shift = self.norms[0].scale_and_shift()
+        return self.weight * scale[:, None, None, None], shift if self.bias is None else shift + self.bias * scale
+
+
+def fix_weights(model: nn.Module) -> None:
+    """Fold the norms once and for all, in a model that will only predict."""
+    for conv in model.requires_grad_(False).modules():
+        if isinstance(conv, Conv2d) and conv.norms:
+            for name, value in zip(("fixed_weight", "fixed_bias"), conv.folded(), strict=True):
+                conv.register_buffer(name, value, persistent=False)
 
 
 def use_fast_convolutions(body: nn.Module) -> None:

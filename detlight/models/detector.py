@@ -64,6 +64,8 @@ class Detector(nn.Module):
             sampled = self.head.sample_regions(proposals, batch)
             self.head.add_losses(report, self.region_maps(features, sampled.regions), sampled, batch.angles)
             report.yardsticks["proposal_recall"] = _recall(proposals, batch)
+        elif not self.training:
+            report.yardsticks["proposal_recall"] = _recall(self._proposals(features, batch, for_training=False), batch)
         return report
 
     @torch.no_grad()

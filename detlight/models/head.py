@@ -56,9 +56,7 @@ class BoxHead(nn.Module):
         samples = sample(positive, negative, settings.samples, settings.positive_fraction, batch.seeds + 1)
         objects = overlaps.index.gather(1, samples.indices)
         labels = batch.labels.gather(1, objects) * samples.positive
-        return TrainingRegions(
-            Regions(take(boxes, samples.indices), samples.valid), labels, take(batch.boxes, objects)
-        )
+        return TrainingRegions(Regions(take(boxes, samples.indices), samples.valid), labels, take(batch.boxes, objects))
 
     def embed(self, maps: Tensor, regions: Regions) -> tuple[Tensor, Tensor]:
         """[B * P, C, size, size] -> the classifier's and the regressor's input, [B, P, width] each."""
