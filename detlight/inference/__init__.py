@@ -1,0 +1,1 @@
+"""Using a trained detector: on new images, or on a whole data set."""

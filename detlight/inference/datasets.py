@@ -1,0 +1,78 @@
+"""Running a detector over a data set, in the batches that validation uses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.data.batches import evaluation_batches
+from detlight.data.dataset import DetectionDataset, collate
+from detlight.data.proposals import Proposals, cached_selective_search
+from detlight.errors import UserError
+from detlight.geometry import frames
+from detlight.inference.predictor import Predictor
+from detlight.structures import Batch, Detections
+
+GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is faster
+
+
+def detect_data_set(predictor: Predictor, annotations: Annotations) -> DetectionTable:
+    """`annotations` must list the predictor's classes, as `align_classes` makes them."""
+    needs_proposals = predictor.detector.rpn is None
+    proposals = cached_selective_search(annotations, predictor.required_search()) if needs_proposals else None
+    batches = _batches(predictor, annotations, proposals, "Detecting")
+    return join_tables([to_table(predictor.detector.predict(batch), batch.indices) for batch in batches])
+
+
+def propose_data_set(predictor: Predictor, annotations: Annotations) -> Proposals:
+    """The RPN's proposals for each image, best first, in original pixels."""
+    if predictor.detector.rpn is None:
+        raise UserError("this checkpoint has no RPN to propose with")
+    found = {}
+    for batch in _batches(predictor, annotations, None, "Proposing"):
+        boxes, valid = predictor.detector.propose(batch)
+        boxes = boxes * frames(batch.original_sizes) / frames(batch.sizes)
+        for index, rows, kept in zip(batch.indices.tolist(), boxes, valid, strict=True):
+            found[index] = rows[kept].cpu().numpy()
+    return Proposals.from_arrays([found[index] for index in range(len(annotations))])
+
+
+def to_table(detections: Detections, indices: Tensor) -> DetectionTable:
+    """The valid rows, copied, for the images that have `indices` in their data set."""
+    found = detections.to("cpu")
+    valid = found.valid
+    return DetectionTable(
+        image_indices=indices.cpu()[:, None].expand_as(valid)[valid].numpy(),
+        class_indices=(found.labels[valid] - 1).int().numpy(),
+        boxes=found.boxes[valid].double().numpy(),
+        scores=found.scores[valid].double().numpy(),
+        sigmas=None if found.sigmas is None else found.sigmas[valid].double().numpy(),
+    )
+
+
+def join_tables(tables: Sequence[DetectionTable]) -> DetectionTable:
+    """In the order of the images, however they were batched."""
+    if not tables:
+        return DetectionTable(np.zeros(0, np.int64), np.zeros(0, np.int32), np.zeros((0, 4)), np.zeros(0))
+    order = np.argsort(np.concatenate([table.image_indices for table in tables]), kind="stable")
+    names = [field.name for field in fields(DetectionTable) if getattr(tables[0], field.name) is not None]
+    return DetectionTable(**{name: np.concatenate([getattr(t, name) for t in tables])[order] for name in names})
+
+
+def _batches(predictor: Predictor, annotations: Annotations, proposals: Proposals | None, task: str) -> Iterator[Batch]:
+    on_gpu = predictor.device.type == "cuda"
+    plan = evaluation_batches(annotations, predictor.size, GPU_BATCH_SIZE if on_gpu else 1)
+    loader: DataLoader = DataLoader(
+        DetectionDataset(annotations, predictor.size, proposals=proposals),
+        batch_sampler=[[(0, index) for index in indices] for indices in plan],  # type: ignore[arg-type]
+        collate_fn=collate,
+        num_workers=GPU_WORKERS if on_gpu else 0,
+    )
+    console = Console(stderr=True)
+    for batch in track(loader, task, console=console, transient=True, disable=not console.is_terminal):
+        yield batch.to(predictor.device)
