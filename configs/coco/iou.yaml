@@ -1,0 +1,3 @@
+# IoU loss in the box head (Rezatofighi et al., 2019).
+extends: faster_rcnn.yaml
+model.head.box_loss: IoULoss

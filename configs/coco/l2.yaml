@@ -1,0 +1,3 @@
+# Squared error in the box head.
+extends: faster_rcnn.yaml
+model.head.box_loss: L2Loss
