@@ -54,6 +54,13 @@ class Outlines:
     def present(self) -> NDArray[np.bool_]:
         return np.diff(self.object_offsets) > 0
 
+    def bounds(self) -> NDArray[np.float64]:
+        """[N, 4] the box around each outline, NaN where there is none."""
+        starts = self.polygon_offsets[self.object_offsets[:-1][self.present]]
+        boxes = np.full((len(self), 4), np.nan)
+        boxes[self.present] = np.hstack([pick.reduceat(self.points, starts) for pick in (np.minimum, np.maximum)])
+        return boxes
+
 
 @dataclass(frozen=True)
 class Annotations:

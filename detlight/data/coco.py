@@ -89,7 +89,7 @@ def read_coco(path: Path) -> Draft:
         boxes=np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])[order],
         class_indices=class_indices[order],
         areas=areas[order],
-        crowd=np.array([bool(item.iscrowd) for item in objects], bool)[order],
+        crowd=np.array([(item.iscrowd or 0) > 0 for item in objects], bool)[order],
         difficult=np.zeros(len(objects), bool),
         category_aliases=aliases,
     )
@@ -121,11 +121,11 @@ def read_outlines(path: Path, entries: np.ndarray) -> Outlines:
             if isinstance(shape, _Mask):
                 return _trace(shape)
             rings = [shape] if shape and isinstance(shape[0], float) else shape
-            found = [np.array(ring, np.float32).reshape(-1, 2) for ring in rings]
+            found = [np.array(ring, np.float64).reshape(-1, 2) for ring in rings]
         except (ValueError, OverflowError) as error:
             raise UserError(f"{path}: annotations[{entry}] has a broken segmentation: {error}") from None
         # labelme writes a rectangle as two corners, which is no outline.
-        return [polygon for polygon in found if len(polygon) >= 3 and np.isfinite(polygon).all()]
+        return [ring.astype(np.float32) for ring in found if len(ring) >= 3 and abs(ring).max() < 1e9]
 
     return Outlines.from_lists(map(polygons, entries.tolist()))
 
@@ -191,12 +191,11 @@ def _read_boxes(objects: list[_Object], path: Path) -> np.ndarray:
     boxes = [item.bbox or () for item in objects]
     lacking = np.flatnonzero(np.fromiter(map(len, boxes), np.int64, len(boxes)) != 4)
     if len(lacking):
-        outlines = read_outlines(path, lacking)
+        bounds = read_outlines(path, lacking).bounds()
         for row, entry in enumerate(lacking):
-            if boxes[entry] or not outlines[row]:
+            if boxes[entry] or np.isnan(bounds[row, 0]):
                 raise UserError(f"{path}: annotations[{entry}] needs a bbox of four numbers: x, y, width, height")
-            points = np.concatenate(outlines[row])
-            boxes[entry] = (*points.min(axis=0), *np.ptp(points, axis=0))
+            boxes[entry] = (*bounds[row, :2], *(bounds[row, 2:] - bounds[row, :2]))
     return np.array(boxes, np.float64).reshape(-1, 4)
 
 
@@ -208,7 +207,7 @@ def _trace(mask: _Mask) -> list[np.ndarray]:
         raise ValueError(f"the mask's size is {height} x {width}")
     encoded: Any = {"size": [height, width], "counts": mask.counts}
     if isinstance(mask.counts, list):
-        if sum(mask.counts) > height * width or min(mask.counts, default=-1) < 0:
+        if sum(mask.counts) != height * width or min(mask.counts, default=-1) < 0:
             raise ValueError("the mask's counts do not fit its size")
         encoded = run_lengths.frPyObjects(encoded, height, width)
     # A corner is set if any of its four pixels is, so that contours run through corners instead of centres.

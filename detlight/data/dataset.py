@@ -102,7 +102,8 @@ class DetectionDataset(Dataset[Example]):
 
     def _shapes(self, sample: Sample, rotation: Rotation) -> np.ndarray | None:
         if self.outlines is not None:
-            return shapes.outlined(sample.boxes, [self.outlines[row] for row in sample.rows])
+            whole = shapes.outlined(sample.boxes, [self.outlines[row] for row in sample.rows])
+            return shapes.cut(whole, np.array([0, 0, *sample.size[::-1]]))
         if rotation.expand and not (self.transforms and self.transforms.moves_pixels):
             return None  # nothing will be cut off
         return shapes.rectangles(sample.boxes) if rotation.labels == "largest" else shapes.ellipses(sample.boxes)

@@ -35,7 +35,7 @@ def vet(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotation
         paths, missing = _find_images(draft, images)
         headers, unreadable = _read_headers(paths if need_images else np.where(doubtful, paths, "").tolist())
         annotations, stale, contradictions = _settle_sizes(draft, headers)
-        repairs["wrong or missing image sizes, taken from the image"] = stale
+        repairs["stale image sizes, taken from the image"] = stale
         if need_images:
             annotations = replace(annotations, files=np.array(paths, dtype=str))
             problems += missing + unreadable + contradictions
@@ -126,7 +126,7 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
         if known[index] and len(annotations.rows(index)) and not (pair in stale and fits_actual[index])
     ]
     settled = replace(annotations, sizes=np.where(read[:, None], actual, written), ignore_exif=ignore_exif)
-    return settled, int(differs.sum()) - len(problems), problems
+    return settled, int((differs & known).sum()) - len(problems), problems
 
 
 def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, inside: np.ndarray) -> list[str]:

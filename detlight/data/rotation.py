@@ -11,6 +11,8 @@ from detlight.data.settings import Rotation
 from detlight.data.warping import turned_size, warp_points
 from detlight.errors import UserError
 
+MAX_STRAY_OUTLINES = 0.1  # the share that may lie far from their boxes
+
 
 def draw_angle(rotation: Rotation, random: Generator) -> float:
     angle = random.uniform(*rotation.range) if rotation.range else random.normal(0, rotation.sigma)
@@ -21,6 +23,13 @@ def outlines_of(annotations: Annotations, purpose: str) -> Outlines:
     outlines = annotations.read_outlines() if annotations.read_outlines else None
     if outlines is None or not outlines.present.any():
         raise UserError(f"{purpose} needs outlines (COCO polygons or masks), and this data has only boxes")
+    boxes, judged = annotations.boxes, outlines.present & ~annotations.crowd
+    strays = judged & (abs(outlines.bounds() - boxes) > 2 + np.tile(boxes[:, 2:] - boxes[:, :2], 2) / 2).any(axis=1)
+    if strays.sum() > MAX_STRAY_OUTLINES * judged.sum():
+        raise UserError(
+            f"{annotations.files[annotations.image_indices[strays.argmax()]]}: {purpose} needs outlines that match the "
+            f"boxes, and {strays.sum()} of {judged.sum()} do not; are they normalised, or from before a resize?"
+        )
     return outlines
 
 
@@ -38,16 +47,15 @@ def rotated_test_set(annotations: Annotations, degrees: float) -> Annotations:
         )
     sizes = annotations.sizes.tolist()
     canvases = [turned_size(size, degrees) for size in sizes]
-    turned, boxes = [], np.empty_like(annotations.boxes)
+    objects = []
     for row, index in enumerate(owners):
         polygons = outlines[row] or [annotations.boxes[row, [[0, 1], [2, 1], [2, 3], [0, 3]]]]
-        turned.append([warp_points(polygon, degrees, sizes[index], canvases[index]) for polygon in polygons])
-        points = np.concatenate(turned[-1])
-        boxes[row] = *points.min(axis=0), *points.max(axis=0)
+        objects.append([warp_points(polygon, degrees, sizes[index], canvases[index]) for polygon in polygons])
+    turned = Outlines.from_lists(objects)
     return replace(
         annotations,
         sizes=np.array(canvases, np.int32),
-        boxes=boxes,
+        boxes=turned.bounds(),
         angles=np.full(len(annotations), float(degrees)),
-        read_outlines=partial(Outlines, **vars(Outlines.from_lists(turned))),
+        read_outlines=partial(Outlines, **vars(turned)),
     )

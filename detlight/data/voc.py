@@ -137,6 +137,8 @@ def _read_object(element: Any, where: str) -> tuple[str, list[float], bool]:
         raise UserError(f"{where} has no <name>")
     if "bndbox" not in fields:
         raise UserError(f"{where} has no <bndbox>")
+    if len(element.findall("{*}bndbox")) > 1:
+        raise UserError(f"{where} has several <bndbox>; give each box an <object> of its own")
     box = _children(fields["bndbox"])
     corners = []
     for corner in CORNERS:
