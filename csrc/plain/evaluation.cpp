@@ -1,6 +1,7 @@
 // The evaluator's two loops: matching detections to objects, and turning the matches into precision and recall.
 // detlight/metrics/matching.py and curves.py check the input and describe the arrays.
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -14,12 +15,16 @@ struct Rectangle {
   double area() const { return (x2 - x1) * (y2 - y1); }
 };
 
-// A crowd is scored by how much of the detection it covers, with GIoU too.
-double overlap(const Rectangle& a, const Rectangle& b, bool crowd, bool giou) {
+// Has no branch, since nearly all of its pairs are far apart in some unpredictable direction.
+double intersection(const Rectangle& a, const Rectangle& b) {
   const double width = std::min(a.x2, b.x2) - std::max(a.x1, b.x1);
   const double height = std::min(a.y2, b.y2) - std::max(a.y1, b.y1);
-  if (width <= 0 || height <= 0) return 0;  // GIoU would be negative, and thresholds are positive
-  const double shared = width * height;
+  return (width + std::abs(width)) * (height + std::abs(height)) / 4;
+}
+
+// A crowd is scored by how much of the detection it covers, with GIoU too.
+double overlap(const Rectangle& a, const Rectangle& b, bool crowd, bool giou) {
+  const double shared = intersection(a, b);
   if (crowd) return shared / a.area();
   const double either = a.area() + b.area() - shared;
   if (!giou) return shared / either;
@@ -105,19 +110,23 @@ void match_detections(int64_t count, const int64_t* images, const int32_t* class
     objects[i] = -1;
 
     candidates.clear();
+    const double area = boxes[i].area();
+    const double too_little = std::max(0.0, 0.99 * thresholds[0] * area);  // no overlap exceeds intersection / area
+    double highest = 0;
     for (int64_t object = offsets[image]; object < offsets[image + 1] && ranks[i] < cap; ++object) {
-      if (object_classes[object] != classes[i]) continue;
+      if ((object_classes[object] != classes[i]) | (intersection(boxes[i], object_boxes[object]) <= too_little))
+        continue;
       const double value = overlap(boxes[i], object_boxes[object], kinds[object] == kCrowd, giou);
       if (value < thresholds[0]) continue;
+      highest = std::max(highest, value);
       candidates.push_back({object, value, kinds[object], counted + object * range_count, &taken[object * cells]});
     }
 
-    const double area = boxes[i].area();
     for (int range = 0; range < range_count; ++range) {
       const bool inside = ranges[2 * range] - kRounding <= area && area <= ranges[2 * range + 1] + kRounding;
       Outcome* outcome = outcomes + i * cells + range * threshold_count;
       std::fill_n(outcome, threshold_count, inside && ranks[i] < cap ? kFalsePositive : kIgnored);
-      for (int step = 0; step < threshold_count && !candidates.empty(); ++step) {
+      for (int step = 0; step < threshold_count && thresholds[step] <= highest; ++step) {
         const int cell = range * threshold_count + step;
         const Candidate* match = choose(candidates, thresholds[step], range, cell);
         if (!match) continue;

@@ -30,5 +30,5 @@ def confusion_matrix(
     missed = np.setdiff1d(np.flatnonzero(matches.counted[:, 0]), objects)
     counts = np.zeros((background + 1, background + 1), np.int64)
     np.add.at(counts, (true_classes[objects], table.class_indices[matches.rows[judged]]), 1)
-    np.add.at(counts, (true_classes[missed], background), 1)
+    counts[:, background] = np.bincount(true_classes[missed], minlength=background + 1)
     return counts

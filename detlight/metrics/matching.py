@@ -84,9 +84,13 @@ def match(annotations: Annotations, table: DetectionTable, protocol: Protocol, o
 
 def _rank(table: DetectionTable, annotations: Annotations) -> NDArray[np.int64]:
     """Rows by class, then by falling score. As in pycocotools, ties go to the lower image id, then the earlier row."""
-    ids = annotations.image_ids.tolist()
-    places = np.argsort(sorted(range(len(ids)), key=lambda image: (isinstance(ids[image], str), ids[image])))
-    return np.lexsort((places[table.image_indices], -table.scores, table.class_indices))
+    ids, count = annotations.image_ids, len(table.scores)
+    places = np.argsort(np.argsort(ids.astype(str) if ids.dtype == object else ids))
+    by_image = np.argsort(places[table.image_indices], kind="stable")
+    _, score_ranks = np.unique(-table.scores[by_image], return_inverse=True)
+    # Sorting one distinct integer a row is several times faster than np.lexsort on the three keys.
+    keys = table.class_indices[by_image], score_ranks, np.arange(count)
+    return by_image[np.sort(np.ravel_multi_index(keys, (len(annotations.classes), count, count))) % count]
 
 
 def _check_table(table: DetectionTable, annotations: Annotations) -> None:

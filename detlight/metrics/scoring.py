@@ -102,10 +102,12 @@ def _recalls(matches: Matches, curves: Curves) -> dict[str, float | None]:
     rules = matches.protocol
     assert rules.max_detections is not None
     totals = np.where(curves.object_counts[:, 0] > 0, curves.object_counts[:, 0], np.nan) * len(rules.thresholds)
-    hits = np.flatnonzero(matches.outcomes[:, 0] == Outcome.TRUE_POSITIVE.value) // len(rules.thresholds)
-    classes, ranks = matches.class_indices[hits], matches.ranks[hits]
+    hits = np.einsum("dt->d", matches.outcomes[:, 0] == Outcome.TRUE_POSITIVE.value, dtype=np.int8)  # a fast row sum
     caps = [cap for cap in RECALL_CAPS if cap < rules.max_detections] + [rules.max_detections]
-    result = {f"AR{cap}": _mean(np.bincount(classes, ranks < cap, len(totals)) / totals) for cap in caps}
+    result = {
+        f"AR{cap}": _mean(np.bincount(matches.class_indices, hits * (matches.ranks < cap), len(totals)) / totals)
+        for cap in caps
+    }
     return result | {
         f"AR{size}": _mean(curves.recall[:, index]) for index, size in enumerate(rules.area_ranges) if size
     }
