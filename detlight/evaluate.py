@@ -13,29 +13,17 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.command import run
 from detlight.data.results import read_detections, write_coco_results, write_voc_results
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
+from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.protocols import OVERLAPS, PROTOCOLS
 from detlight.metrics.scoring import Scores, score
 from detlight.reports.tables import print_scores
 from detlight.storage import write_text
-
-SWITCHES: dict[str, dict[str, Any]] = {
-    "nms": {"choices": ("hard", "linear", "gaussian"), "help": "suppress overlapping boxes, or decay their scores"},
-    "nms_iou": {"type": float, "metavar": "IOU", "help": "overlap above which hard and linear NMS act"},
-    "nms_sigma": {"type": float, "metavar": "X", "help": "width of Gaussian soft-NMS"},
-    "voting": {"action": argparse.BooleanOptionalAction, "help": "variance voting, for a model trained with KLLoss"},
-    "voting_sigma": {"type": float, "metavar": "X", "help": "how fast a vote falls with overlap"},
-    "score_threshold": {"type": float, "metavar": "X", "help": "only boxes above this score are candidates"},
-    "box_regression": {"action": argparse.BooleanOptionalAction, "help": "without it, proposals stay as they are"},
-    "svd": {"type": int, "nargs": "+", "metavar": "RANK", "help": "compress each fully connected layer to a rank"},
-    "device": {"help": "cpu, cuda, cuda:1 (default: a GPU if there is one)"},
-}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -52,13 +40,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--protocol", choices=PROTOCOLS, default="coco")
     parser.add_argument("--overlap", choices=OVERLAPS, default="iou", help="what a match is judged by")
     parser.add_argument("--angle", type=float, default=0.0, help="rotate the test images anticlockwise, in degrees")
-    parser.add_argument("--max_detections", type=int, metavar="N", help="for crowded images: replaces the cap of 100")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--out", type=_path, metavar="DIR", help="write scores, detections and plots here")
     parser.add_argument("--confusion_score", type=float, default=0.5, metavar="X", help="least score in that matrix")
-    switches = parser.add_argument_group("with --checkpoint (default: as the model was trained)")
-    for name, options in SWITCHES.items():
-        switches.add_argument(f"--{name}", **options)
+    add_switches(parser)
     return parser.parse_args(argv)
 
 
@@ -87,8 +72,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _read(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
     if not arguments.truth:
         raise UserError("--detections needs --truth DATA to compare them with")
-    if switches := _given(arguments, *SWITCHES):
-        raise UserError(f"--{next(iter(switches))} needs --checkpoint: detections in a file are scored as they are")
+    if switches := given_switches(arguments).keys() - {"max_detections"}:
+        raise UserError(f"--{min(switches)} needs --checkpoint: detections in a file are scored as they are")
     annotations = _rotated(read_data(arguments.truth, arguments.images, need_images=False), arguments.angle)
     return annotations, read_detections(arguments.detections, annotations)
 
@@ -104,7 +89,7 @@ def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]
         truth, images = data.get("val"), images or data.get("val_images") or data.get("images")
         if not truth:
             raise UserError(f"{arguments.checkpoint} names no validation data; give --truth DATA")
-    predictor = load(arguments.checkpoint, **_given(arguments, *SWITCHES, "max_detections"))
+    predictor = load(arguments.checkpoint, **given_switches(arguments))
     annotations = _rotated(align_classes(read_data(truth, images), predictor.classes), arguments.angle)
     return annotations, detect_data_set(predictor, annotations)
 
@@ -133,10 +118,6 @@ def _write_report(folder: Path, scores: Scores, table: DetectionTable, confusion
     write_coco_results(folder / "detections.json", table, scores.matches.annotations)
     write_voc_results(folder / "devkit", table, scores.matches.annotations)
     save_plots(folder, scores, table, confusion_score)
-
-
-def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def _path(text: str) -> Path:

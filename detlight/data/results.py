@@ -30,6 +30,7 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
     bbox: tuple[float, float, float, float]
     score: float
     sigmas: tuple[float, float, float, float] | None = None
+    category: str | None = None  # `predict` adds the name, since its ids are those of the training data
 
 
 def read_detections(path: str | Path, annotations: Annotations) -> DetectionTable:
@@ -83,9 +84,10 @@ def _read_coco(path: Path, annotations: Annotations) -> DetectionTable:
     if has_sigmas.any():
         _refuse(~has_sigmas, place, "it has no sigmas, though others have")
     given = rows_of_four("bbox")
+    categories = [result.category or result.category_id for result in results]
     table = DetectionTable(
         _find_images([result.image_id for result in results], annotations, place),
-        _find_classes([result.category_id for result in results], annotations, place),
+        _find_classes(categories, annotations, place),
         np.hstack([given[:, :2], given[:, :2] + given[:, 2:]]),
         np.array([result.score for result in results], np.float64),
         rows_of_four("sigmas") if has_sigmas.any() else None,
@@ -152,9 +154,23 @@ def _class_files(folder: Path, annotations: Annotations) -> dict[int, Path]:
 def _find_images(ids: Sequence[Id], annotations: Annotations, place: Place) -> np.ndarray:
     known = annotations.image_ids.tolist()
     indices = _look_up(ids, {value: index for index, value in enumerate(known)})
-    for row in np.flatnonzero(indices < 0)[:1]:
-        raise UserError(f"{place(row)}: image {ids[row]!r} {_not_among(known)}; are the detections for another split?")
+    rows = np.flatnonzero(indices < 0).tolist()
+    by_file = _path_endings(annotations.files.tolist()) if rows else {}  # `predict` knows images by their files
+    for row in rows:
+        indices[row] = by_file.get(str(ids[row]).replace("\\", "/"), -1)
+        if indices[row] < 0:
+            raise UserError(f"{place(row)}: image {ids[row]!r} {_not_among(known)}; are these for another split?")
     return indices
+
+
+def _path_endings(files: Sequence[str]) -> dict[str, int]:
+    """The index of `a/b.jpg` under that path and under `b.jpg`, or -1 where several files end alike."""
+    endings: dict[str, int] = {}
+    for index, file in enumerate(files):
+        parts = file.replace("\\", "/").split("/")
+        for ending in ("/".join(parts[start:]) for start in range(len(parts))):
+            endings[ending] = -1 if ending in endings else index
+    return endings
 
 
 def _find_classes(ids: Sequence[Id], annotations: Annotations, place: Place) -> np.ndarray:
@@ -163,7 +179,7 @@ def _find_classes(ids: Sequence[Id], annotations: Annotations, place: Place) -> 
     known |= {alias: known[name] for alias, name in annotations.category_aliases.items()}
     known |= {value: index for index, value in enumerate(annotations.category_ids)}
     indices = _look_up(ids, known).astype(np.int32)
-    rows = np.flatnonzero(indices < 0)
+    rows = np.flatnonzero(indices < 0).tolist()
     if unknown := {ids[row] for row in rows}:
         # Such classes go by name or take later ids. Shifted or misspelt ids would leave a class undetected.
         last = max((value for value in known if isinstance(value, int)), default=None)
@@ -208,6 +224,6 @@ def _leaves(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return ((boxes[:, 2:] > 1.1 * sizes) & (sizes > 0)).any(axis=1)
 
 
-def _refuse(wrong: np.ndarray, place: Place, cause: str) -> None:
+def _refuse(wrong: np.ndarray | np.bool_, place: Place, cause: str) -> None:
     if wrong.any():
         raise UserError(f"{place(int(wrong.argmax()))}: {cause}")

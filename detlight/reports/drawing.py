@@ -21,7 +21,7 @@ _load_font = cache(ImageFont.truetype)
 
 
 def color_of(name: str) -> Color:
-    """A light colour that a class keeps in every picture and every run."""
+    """A bright colour that a class keeps in every picture and every run."""
     share, hue = divmod(zlib.crc32(name.encode(errors="replace")), 360)
     red, green, blue = colorsys.hsv_to_rgb(hue / 360, (0.55, 0.85)[share % 2], 1.0)
     return round(255 * red), round(255 * green), round(255 * blue)
@@ -76,7 +76,8 @@ def _draw_label(canvas: ImageDraw.ImageDraw, label: str, box: list[int], color: 
     left = max(0, min(box[0], limit - width))
     top = box[1] - height if box[1] >= height else box[1]
     canvas.rectangle((left, top, left + width - 1, top + height - 1), fill=(*color, 215))
-    canvas.text((left + 2, top + height / 2), text, fill="black", font=font, anchor="lm")
+    ink = "black" if np.dot(color, (0.3, 0.6, 0.1)) > 130 else "white"
+    canvas.text((left + 2, top + height / 2), text, fill=ink, font=font, anchor="lm")
 
 
 def save_image(path: str | Path, image: NDArray[np.uint8]) -> None:

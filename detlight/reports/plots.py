@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from matplotlib.text import Text
 from detlight.annotations import DetectionTable
 from detlight.metrics.calibration import edge_errors
 from detlight.metrics.confusion import confusion_matrix
+from detlight.metrics.curves import trace_curves
 from detlight.metrics.protocols import OVERLAPS
 from detlight.metrics.scoring import Scores
 from detlight.reports.fonts import font_for
@@ -50,7 +52,8 @@ def show_names(labels: Iterable[Text], names: Iterable[str]) -> None:
 def plot_precision_recall(scores: Scores) -> Figure:
     """Each class at the lowest threshold and, if the protocol has several, the mean over classes at each."""
     protocol, curves, overlap = scores.matches.protocol, scores.curves, OVERLAPS[scores.overlap]
-    levels, thresholds = protocol.recall_levels, protocol.thresholds
+    levels, thresholds = np.linspace(0, 1, 101), protocol.thresholds  # VOC07's own eleven levels make a coarse plot
+    precision = trace_curves(replace(scores.matches, protocol=replace(protocol, recall_levels=levels))).precision
     present = np.flatnonzero(curves.object_counts[:, 0])
     shown = _most_frequent(curves.object_counts[:, 0], MAX_CURVES)
     panels = 1 + (len(thresholds) > 1)
@@ -60,7 +63,7 @@ def plot_precision_recall(scores: Scores) -> Figure:
 
     names = []
     for place, index in enumerate(shown):
-        axes[0].plot(levels, curves.precision[index, 0, 0], color=f"C{place % 10}", linestyle=("-", "--")[place // 10])
+        axes[0].plot(levels, precision[index, 0, 0], color=f"C{place % 10}", linestyle=("-", "--")[place // 10])
         names.append(
             f"{_shorten(scores.matches.annotations.classes[index])}  {curves.average_precision[index, 0, 0]:.3f}"
         )
@@ -71,7 +74,7 @@ def plot_precision_recall(scores: Scores) -> Figure:
         for step, (threshold, value) in enumerate(scores.by_threshold.items()):
             if value is not None:
                 color = colormaps["viridis"](step / len(thresholds))
-                axes[1].plot(levels, curves.precision[present, 0, step].mean(axis=0), color=color)
+                axes[1].plot(levels, precision[present, 0, step].mean(axis=0), color=color)
                 names.append(f"{threshold}  {value:.3f}")
         _finish_curves(axes[1], "Mean over classes", f"{overlap} and AP", names)
     return figure

@@ -9,6 +9,7 @@ from pycocotools.cocoeval import COCOeval
 
 from detlight.annotations import Annotations, DetectionTable
 
+SCENES = "scenes:count=3,seed=1,size=96"
 COCO_STATISTICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 
 

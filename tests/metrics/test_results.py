@@ -65,6 +65,7 @@ def test_written_files_follow_each_formats_convention(tmp_path):
     "change",
     [
         {"image_id": "42", "category_id": "7"},
+        {"image_id": "0.png", "category_id": 0, "category": "dog"},
         {"image_id": 42.0, "category_id": 7.0},
         {"image_id": "000042", "category_id": "dog"},
         {"score": "0.5", "bbox": ["10", "20", "40.0", "6e1"]},
@@ -97,6 +98,14 @@ def test_a_models_further_class_is_left_out_but_shifted_ids_are_refused(ids, fur
     for categories in (ids[1], further), (*ids, wrong):
         with pytest.raises(UserError, match=f"category {categories[-1]!r} is not in the truth"):
             read(*categories)
+
+
+def test_an_image_may_go_by_its_file_if_no_other_ends_alike(read_json):
+    annotations = replace(TRUTH, files=np.array(["/data/day/a.jpg", "night\\a.jpg"]))
+    entries = [ENTRY | {"image_id": name} for name in ("night/a.jpg", "day/a.jpg")]
+    assert read_json(entries, annotations).image_indices.tolist() == [1, 0]
+    with pytest.raises(UserError, match=r"image 'a\.jpg' is not in the truth"):
+        read_json([ENTRY | {"image_id": "a.jpg"}], annotations)
 
 
 def test_an_empty_list_is_no_detections(read_json):

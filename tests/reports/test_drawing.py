@@ -32,9 +32,9 @@ def test_each_edges_band_reaches_two_of_its_own_sigmas():
 @pytest.mark.parametrize(
     "pair", [("Ä", "Ö"), ("ж", "щ"), ("λ", "ξ"), ("ش", "ع"), ("白", "赤"), ("ก", "ข"), ("\n", "\t")]
 )
-def test_names_in_any_script_can_be_told_apart(pair):
-    first, second = (drawn([BOX], [name]).max(axis=2) < 128 for name in pair)  # the letters, whatever the colour
-    assert (first != second).any()
+def test_names_in_any_script_can_be_told_apart(pair, monkeypatch):
+    monkeypatch.setattr("detlight.reports.drawing.color_of", lambda name: (255, 255, 0))
+    assert (drawn([BOX], [pair[0]]) != drawn([BOX], [pair[1]])).any()
 
 
 def test_another_installed_font_fills_in_and_what_none_has_is_spelled_out():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from detlight.metrics.scoring import score
-from detlight.reports.plots import plot_confusion, plot_precision_recall
+from detlight.reports.plots import plot_confusion, plot_precision_recall, save_plots
 from detlight.reports.tables import print_scores
 from tests.metrics.cases import detections, truth
 
@@ -43,3 +43,9 @@ def test_a_large_confusion_matrix_keeps_the_most_frequent_classes():
     figure.draw_without_rendering()
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [*classes[10:], "background"]
     assert "30 most frequent of 40" in figure.axes[0].get_title()
+
+
+@pytest.mark.filterwarnings("error")
+def test_plots_of_nothing_are_still_written(tmp_path):
+    save_plots(tmp_path, score(truth([]), detections()), detections())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["confusion.png", "precision_recall.png"]
