@@ -86,8 +86,8 @@ def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, lim
 
     predictor = load(checkpoint, device)
     if limit and (rpn := predictor.detector.rpn) is not None:
-        rpn.settings.test_proposals = limit
-        rpn.settings.test_candidates = max(limit, rpn.settings.test_candidates)
+        rpn.settings.train_proposals = limit
+        rpn.settings.train_candidates = max(limit, rpn.settings.train_candidates)
     return propose_data_set(predictor, annotations)
 
 

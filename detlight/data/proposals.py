@@ -70,7 +70,8 @@ class Proposals(Sequence[NDArray[np.float32]]):
 def cached_selective_search(annotations: Annotations, settings: SelectiveSearch) -> Proposals:
     """Search each image once for these settings; later calls, from any process, read the result."""
     fingerprints = _fingerprints(annotations)
-    key = hashlib.sha256(json.dumps([VERSION, ALGORITHM_VERSION, asdict(settings), fingerprints]).encode())
+    values = json.loads(json.dumps(asdict(settings)), parse_int=float)  # so that 25 and 25.0 are one setting
+    key = hashlib.sha256(repr([VERSION, ALGORITHM_VERSION, values, fingerprints]).encode())
     path = cache_folder() / "proposals" / f"{key.hexdigest()[:32]}.npz"
     if not path.exists():  # it appears by a rename, so reading needs no lock
         with FileLock(path.with_suffix(".lock")):
