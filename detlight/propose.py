@@ -8,7 +8,6 @@ Selective search is used unless a checkpoint is given. `fit --data.proposals FIL
 """
 
 import argparse
-import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.metrics.recall import THRESHOLDS, proposal_recall
 from detlight.reports.tables import print_table
+from detlight.storage import free_path
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = SelectiveSearch(**given)
     if arguments.checkpoint and (unused := given.keys() - {"max_proposals"}):
         raise UserError(f"--{min(unused)} is a setting of selective search, which --checkpoint replaces")
-    out = Path(arguments.out).expanduser() if arguments.out else _free_name()
+    out = Path(arguments.out).expanduser() if arguments.out else free_path("proposals", ".npz")
     if out.suffix != ".npz":
         raise UserError(f"--out must be a file that ends in .npz, not {out}")
 
@@ -89,11 +89,6 @@ def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, lim
         rpn.settings.train_proposals = limit
         rpn.settings.train_candidates = max(limit, rpn.settings.train_candidates)
     return propose_data_set(predictor, annotations)
-
-
-def _free_name() -> Path:
-    names = (Path(f"proposals{number or ''}.npz") for number in itertools.count())
-    return next(name for name in names if not name.exists())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -34,3 +35,9 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with write_atomically(path) as file:
         file.write(text.encode())
+
+
+def free_path(stem: str, suffix: str = "") -> Path:
+    """The first of stem, stem1, stem2 and so on that is not in use."""
+    paths = (Path(f"{stem}{number or ''}{suffix}") for number in itertools.count())
+    return next(path for path in paths if not path.exists())
