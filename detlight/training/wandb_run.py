@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +23,8 @@ class WandbSettings:
     mode: Literal["auto", "offline", "disabled"] = "auto"  # auto also obeys WANDB_MODE
     project: str | None = None  # default: WANDB_PROJECT, or "detlight"
     entity: str | None = None
-    group: str | None = None
+    group: str | None = None  # in a study: its folder's name
+    job_type: str | None = None  # in a study: the variant
     name: str | None = None  # default: the run folder's
     tags: tuple[str, ...] = ()
     log_images: bool = False  # send the drawn validation images, with boxes that can be switched on and off
@@ -48,11 +49,7 @@ class WandbRun:
                 import wandb
 
                 if wandb.login(prompt=False, verify=False):
-                    try:
-                        self._open("online", folder, run_id, config)
-                    except wandb.Error:
-                        wandb.teardown()  # or its service would keep the id for the run that never started
-                        raise
+                    self._open("online", folder, run_id, config)
         if self.run is None:
             with _survived("metrics.csv is still written"):
                 # Offline pieces of one run do not merge, so one piece with the whole history replaces them.
@@ -74,6 +71,7 @@ class WandbRun:
             project=self.settings.project or os.environ.get("WANDB_PROJECT", "detlight"),
             entity=self.settings.entity,
             group=self.settings.group,
+            job_type=self.settings.job_type,
             name=self.settings.name or folder.name,
             tags=self.settings.tags or None,
             config=config,
@@ -142,3 +140,5 @@ def _survived(consequence: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         print(f"warning: W&B failed ({cause}); {consequence}", file=sys.stderr)
+        with suppress(Exception):  # or its service would keep the run's id, and fail once more at exit
+            sys.modules["wandb"].teardown()

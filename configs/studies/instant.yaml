@@ -1,0 +1,7 @@
+# A whole study in about a minute, with no download: for trying the commands, not for judging a loss.
+base: ../instant.yaml
+common: {trainer.max_epochs: 10}
+seeds: [0, 1]
+variants:
+  smooth-L1: {}
+  GIoU: {model.head.box_loss: GIoULoss}

@@ -1,0 +1,1 @@
+"""Variants times seeds: planning, running and comparing them."""

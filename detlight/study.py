@@ -1,0 +1,67 @@
+"""Train every variant with every seed, then compare them.
+
+  python -m detlight.study --config configs/studies/instant.yaml
+  python -m detlight.study --config my_study.yaml --run_dir runs/mine --seeds '[0, 1]' --data.train train.json
+
+The same command again skips what is done and resumes what was cut short. Further flags:
+
+  --run_dir DIR             the study's folder (default: runs/study-NAME, after the file)
+  --seeds '[0, 1]'          and --test_angles, in place of the file's
+  --KEY VALUE               any key of fit, for every run; a variant's own keys still win
+
+Exit status: 0 finished, 1 some run failed, 2 an error, 75 stopped by a signal and ready to resume.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from detlight.command import run
+from detlight.errors import UserError
+from detlight.studies.launch import gpu_shares, run_tasks, survey
+from detlight.studies.plan import read_study
+from detlight.training import signals
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m detlight.study",
+        usage="%(prog)s --config FILE [--jobs N] [--KEY VALUE ...]",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-c", "--config", required=True, metavar="FILE", help="the study; see docs/comparing.md")
+    parser.add_argument("--jobs", type=int, metavar="N", help="runs at a time (default: one for each GPU, or 1)")
+    parser.add_argument("--list", action="store_true", help="check the study, list its numbered tasks, and stop")
+    parser.add_argument("--task", type=int, metavar="N", help="do only this task, as one job of a SLURM array")
+    arguments, flags = parser.parse_known_args(argv)
+    study = read_study(arguments.config, flags)
+    tasks = study.tasks()
+    if arguments.jobs is not None and arguments.jobs < 1:
+        raise UserError(f"--jobs must be at least 1, not {arguments.jobs}")
+    if arguments.task not in (None, *range(len(tasks))):
+        raise UserError(f"--task {arguments.task}: this study's tasks are 0 to {len(tasks) - 1}")
+
+    with signals.handled():
+        found = survey(study)
+        if arguments.list:
+            for number, (task, done) in enumerate(zip(tasks, found.done, strict=True)):
+                print(f"{number:3}  {'done ' if done else 'to do'}  {task}")
+            return 0
+        study.write_manifest()
+        left = [
+            task for number, task in enumerate(tasks) if not found.done[number] and arguments.task in (None, number)
+        ]
+        print(f"{sum(found.done)} of {len(tasks)} runs are done already in {study.folder}", flush=True)
+        outcome = run_tasks(study, left, gpu_shares(found, arguments.jobs))
+        for failure in outcome.failures:
+            print(f"error: {failure}", file=sys.stderr)
+        if outcome.stopped:
+            print("Stopped. To go on, run the same command again.")
+            return signals.UNFINISHED
+        return 1 if outcome.failures else 0
+
+
+if __name__ == "__main__":
+    run(main)
