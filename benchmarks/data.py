@@ -81,7 +81,7 @@ def time_loader(folder: Path) -> None:
 
     random = np.random.default_rng(0)
     for index in range(PHOTOS):  # noise at several scales, which compresses to the 160 kB of a COCO photo
-        layers = [cv2.resize(random.normal(0, 13, (480 // step, 640 // step, 3)), (640, 480)) for step in (1, 3, 9, 40)]
+        layers = [cv2.resize(random.normal(0, 9, (480 // step, 640 // step, 3)), (640, 480)) for step in (1, 3, 9, 40)]
         cv2.imwrite(str(folder / f"{index:012}.jpg"), (128 + sum(layers)).clip(0, 255).astype(np.uint8))
     annotations = read_data(write_annotations(folder / "photos.json", PHOTOS, PHOTOS * OBJECTS // IMAGES))
     kilobytes = statistics.mean(photo.stat().st_size for photo in folder.glob("*.jpg")) / 1e3

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -90,15 +91,15 @@ class DetectionDataset(Dataset[Example]):
             sample = replace(sample, shapes=self._shapes(sample, rotation))
         if self.transforms:
             sample = self.transforms(sample, transforming)
+        sample = sample.flipped(*flipping.random(2) < [augmentation.horizontal_flip, augmentation.vertical_flip])
         # It is the turned image that must fit the size, or memory would depend on the angle.
         canvas = turned_size(sample.size, angle) if rotation and rotation.expand else sample.size
         short_side = int(scaling.choice(self.size.train_short_sides or [self.size.short_side]))
         scaled = resized_size(*canvas, short_side, self.size.long_side)
-        sample = sample.resized(*np.rint(np.multiply(sample.size, scaled) / canvas).clip(1).astype(int).tolist())
-        sample = sample.flipped(*flipping.random(2) < [augmentation.horizontal_flip, augmentation.vertical_flip])
-        if rotation:
-            sample = sample.rotated(angle, scaled, "largest" if rotation.labels == "largest" else "ellipse")
-        return sample, angle
+        if not rotation:
+            return sample.resized(*scaled), angle
+        method: Literal["ellipse", "largest"] = "largest" if rotation.labels == "largest" else "ellipse"
+        return sample.rotated(angle, scaled, min(np.divide(scaled, canvas)), method), angle
 
     def _shapes(self, sample: Sample, rotation: Rotation) -> np.ndarray | None:
         if self.outlines is not None:

@@ -1,5 +1,6 @@
 """Comparing a draft with its images and with common sense: harmless flaws are counted, harmful ones reported."""
 
+import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -60,10 +61,10 @@ def _find_images(draft: Draft, images: str | None) -> tuple[list[str], list[str]
         places = [folder / draft.split, folder / draft.source.absolute().parent.name, folder]
     paths, searched = locate(draft.image_names, places, SUFFIXES)
     for index, path in enumerate(paths):
-        if path is None and images is None:  # a full path, or one that leads out of the annotations' folder
-            written = draft.source.absolute().parent / draft.image_names[index][-1].replace("\\", "/")
-            leads_away = ".." in written.parts or Path(draft.image_names[index][-1]).is_absolute()
-            paths[index] = str(written) if leads_away and _is_file(written) else None
+        name = draft.image_names[index][-1].replace("\\", "/")
+        if path is None and images is None and name.startswith(("/", "../")):  # it leads away from the usual places
+            written = draft.source.absolute().parent / name
+            paths[index] = str(written) if os.path.isfile(written) else None  # noqa: PTH113 (takes any bad name)
     missing = [index for index, path in enumerate(paths) if path is None]
     problems = []
     if missing:
@@ -73,13 +74,6 @@ def _find_images(draft: Draft, images: str | None) -> tuple[list[str], list[str]
             "missing. If they are elsewhere, name their folder with the images option"
         )
     return [path or "" for path in paths], problems
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name that is too long
-        return False
 
 
 def _read_headers(paths: list[str]) -> tuple[np.ndarray, list[str]]:

@@ -23,6 +23,7 @@ FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".jfif")
 MAX_PIXELS = 16_384**2
 MAX_IMAGE_BYTES = 2 << 30
+SHARPEST_REDUCTION = 0.5  # below this scale, bilinear sampling skips pixels
 JPEG_DAMAGE = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")  # libjpeg's words
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo
@@ -88,7 +89,7 @@ def resize_image(image: np.ndarray, short_side: int, long_side: int) -> np.ndarr
 def resize_to(image: np.ndarray, height: int, width: int) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
-    skips_pixels = image.shape[0] > 2 * height  # bilinear sampling would alias
+    skips_pixels = height < SHARPEST_REDUCTION * image.shape[0]
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if skips_pixels else cv2.INTER_LINEAR)
 
 

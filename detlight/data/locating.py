@@ -19,6 +19,8 @@ class Folder:
 
     def find(self, name: str) -> str | None:
         """Leading folders that do not exist here, such as the labeller's `C:\\Users\\...`, are left off."""
+        if name in self._listing(self.root)[0] and name.lower().endswith(self.suffixes):
+            return f"{self.root}{os.sep}{name}"
         parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
         return next(filter(None, (self._follow(parts[start:]) for start in range(len(parts)))), None)
 

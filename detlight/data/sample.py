@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import shapely
 
-from detlight.data.images import resize_to
+from detlight.data.images import SHARPEST_REDUCTION, resize_to
 from detlight.data.shapes import bounds_of, cut
 from detlight.data.warping import Size, center_of, warp_image, warp_points
 from detlight.geometry import rotate_boxes
@@ -35,16 +35,23 @@ class Sample:
         mirrored = np.array([horizontally, vertically])
         return self._moved(image, np.where(mirrored, -1, 1), mirrored * 2 * center_of(self.size))
 
-    def rotated(self, degrees: float, canvas: Size, method: Literal["ellipse", "largest"]) -> Self:
-        shift = np.tile(center_of(canvas) - center_of(self.size), 2)
+    def rotated(self, degrees: float, canvas: Size, scale: float, method: Literal["ellipse", "largest"]) -> Self:
+        """Turned and scaled about the centre, which lands on the canvas's, with a single interpolation."""
+        if scale < SHARPEST_REDUCTION:
+            height, width = (max(1, round(side * scale)) for side in self.size)
+            return self.resized(height, width).rotated(degrees, canvas, 1, method)
+
+        def turn(boxes: np.ndarray) -> np.ndarray:
+            centered = boxes - np.tile(center_of(self.size), 2)
+            return rotate_boxes(centered, degrees, (0, 0), method) * scale + np.tile(center_of(canvas), 2)
+
         if self.shapes is None:
-            boxes = rotate_boxes(self.boxes, degrees, center_of(self.size), method) + shift
+            boxes = turn(self.boxes)
         else:
-            shapes = shapely.transform(self.shapes, lambda points: warp_points(points, degrees, self.size, canvas))
+            shapes = shapely.transform(self.shapes, lambda xy: warp_points(xy, degrees, self.size, canvas, scale))
             boxes = bounds_of(cut(shapes, np.array([0, 0, canvas[1], canvas[0]])))
-        proposals = rotate_boxes(self.proposals, degrees, center_of(self.size), method) + shift
-        image = warp_image(self.image, degrees, canvas)
-        return replace(self, image=image, boxes=boxes, proposals=proposals, shapes=None)
+        image = warp_image(self.image, degrees, canvas, scale)
+        return replace(self, image=image, boxes=boxes, proposals=turn(self.proposals), shapes=None)
 
     def clipped(self, min_side: float) -> Self:
         """Boxes cut to the frame, without those of which next to nothing is left."""

@@ -58,7 +58,7 @@ class Rotation:
 
 @dataclass
 class Augmentation:
-    """Random changes to training samples, applied in the order: transforms, resizing, flips, rotation.
+    """Random changes to training samples, applied in the order: transforms, flips, rotation, resizing.
 
     Args:
         horizontal_flip: The probability of mirroring left to right.

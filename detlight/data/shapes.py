@@ -21,9 +21,10 @@ def ellipses(boxes: np.ndarray) -> np.ndarray:
 def outlined(boxes: np.ndarray, outlines: Sequence[list[np.ndarray]]) -> np.ndarray:
     """An object that has no outline is taken for an ellipse."""
     shapes = ellipses(boxes)
-    for row, polygons in enumerate(outlines):
-        if polygons:
-            shapes[row] = shapely.multipolygons([shapely.polygons(polygon) for polygon in polygons])
+    if polygons := [polygon for polygons in outlines for polygon in polygons]:
+        owners, rings = (np.repeat(np.arange(len(runs)), list(map(len, runs))) for runs in (outlines, polygons))
+        parts = shapely.polygons(shapely.linearrings(np.concatenate(polygons), indices=rings))
+        shapely.multipolygons(parts, indices=owners, out=shapes)
     return shapes
 
 
@@ -31,6 +32,8 @@ def cut(shapes: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """The part of each shape that lies in its box, or in one box for all."""
     boxes, bounds = np.broadcast_to(boxes, (len(shapes), 4)), shapely.bounds(shapes)
     crossing = ((bounds[:, :2] < boxes[:, :2] - 1e-3) | (bounds[:, 2:] > boxes[:, 2:] + 1e-3)).any(axis=1)
+    if not crossing.any():
+        return shapes
     parts = shapes.copy()
     # Drawn outlines often cross themselves.
     parts[crossing] = shapely.intersection(shapely.make_valid(shapes[crossing]), rectangles(boxes[crossing]))

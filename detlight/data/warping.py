@@ -20,16 +20,16 @@ def center_of(size: Size) -> np.ndarray:
     return np.array([size[1], size[0]]) / 2
 
 
-def warp_points(points: np.ndarray, degrees: float, size: Size, canvas: Size) -> np.ndarray:
-    return (points - center_of(size)) @ _turn(degrees).T + center_of(canvas)
+def warp_points(points: np.ndarray, degrees: float, size: Size, canvas: Size, scale: float = 1) -> np.ndarray:
+    return (points - center_of(size)) @ _turn(degrees, scale).T + center_of(canvas)
 
 
-def warp_image(image: np.ndarray, degrees: float, canvas: Size) -> np.ndarray:
+def warp_image(image: np.ndarray, degrees: float, canvas: Size, scale: float = 1) -> np.ndarray:
     """The border is black: a mirrored one would show objects that have no label."""
     # OpenCV counts from the centre of the first pixel, and boxes from its corner.
-    shift = warp_points(np.full(2, 0.5), degrees, image.shape[:2], canvas) - 0.5
-    return cv2.warpAffine(image, np.column_stack([_turn(degrees), shift]), (canvas[1], canvas[0]))
+    shift = warp_points(np.full(2, 0.5), degrees, image.shape[:2], canvas, scale) - 0.5
+    return cv2.warpAffine(image, np.column_stack([_turn(degrees, scale), shift]), (canvas[1], canvas[0]))
 
 
-def _turn(degrees: float) -> np.ndarray:
-    return cv2.getRotationMatrix2D((0, 0), float(degrees), 1)[:, :2]
+def _turn(degrees: float, scale: float) -> np.ndarray:
+    return cv2.getRotationMatrix2D((0, 0), float(degrees), scale)[:, :2]

@@ -13,14 +13,16 @@ from tests.data.writers import exif, write_image
 RAMP = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (48, 1))
 GREY = np.dstack([RAMP] * 3)
 COLOR = np.dstack([RAMP, 255 - RAMP, np.full_like(RAMP, 90)])
+PALETTED = Image.fromarray(RAMP // 4)
+PALETTED.putpalette(COLOR[0].tobytes())
 KINDS = {
     "rgb.jpg": (Image.fromarray(COLOR), COLOR),
     "rgb.bmp": (Image.fromarray(COLOR), COLOR),
     "rgb.webp": (Image.fromarray(COLOR), COLOR),
     "grey.jpg": (Image.fromarray(RAMP), GREY),
     "grey with alpha.png": (Image.fromarray(RAMP).convert("LA"), GREY),
-    "palette.png": (Image.fromarray(COLOR).quantize(), COLOR),
-    "palette.gif": (Image.fromarray(COLOR).quantize(), COLOR),
+    "palette.png": (PALETTED, COLOR),
+    "palette.gif": (PALETTED, COLOR),
     "alpha.png": (Image.fromarray(np.dstack([COLOR, RAMP])), COLOR),
     "cmyk.jpg": (Image.fromarray(COLOR).convert("CMYK"), COLOR),
     "cmyk.tif": (Image.fromarray(COLOR).convert("CMYK"), COLOR),

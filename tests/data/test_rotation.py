@@ -59,7 +59,7 @@ def assert_tight(image, box, tolerance=1.0):
 @pytest.mark.parametrize("portrait", [False, True])
 def test_an_ellipses_label_is_within_a_pixel_through_the_data_module(tmp_path, portrait):
     data = {"train": str(drawn(tmp_path, portrait=portrait, copies=120)), "val": None, "batch_size": 4}
-    data["size"] = {"short_side": 150, "long_side": 330, "train_short_sides": [100, 150, 260]}
+    data["size"] = {"short_side": 150, "long_side": 330, "train_short_sides": [55, 100, 150, 260]}
     data["augmentation"] = {"vertical_flip": 0.5, "rotation": {"range": list(ANY_ANGLE)}}
     parts = Parts(resolve(read_config(["configs/instant.yaml"], {"data": data, "trainer.accelerator": "cpu"})))
     parts.datamodule.load(parts.trainer, seed=0)
