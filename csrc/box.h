@@ -49,6 +49,15 @@ HOST_DEVICE V intersection(const Box<V>& a, const Box<V>& b) {
   return width * height;
 }
 
+template <class T>
+constexpr Box<T> kNoBoxes = {INFINITY, INFINITY, -INFINITY, -INFINITY};  // the hull of nothing
+
+// Passes over NaN coordinates of `box`.
+template <class T>
+Box<T> enclosing(const Box<T>& hull, const Box<T>& box) {
+  return {smaller(hull.x1, box.x1), smaller(hull.y1, box.y1), larger(hull.x2, box.x2), larger(hull.y2, box.y2)};
+}
+
 // NaN for two empty boxes or a NaN coordinate, so that any `iou > x` is then false.
 template <class V>
 HOST_DEVICE V iou(const Box<V>& a, const Box<V>& b) {

@@ -38,6 +38,9 @@ HOST_DEVICE constexpr int64_t divide_up(int64_t value, int64_t divisor) { return
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
 int thread_count();
 
+// For fresh memory. Faulting in a large result 4 KB at a time takes longer than computing it.
+void prefer_huge_pages(void* data, size_t bytes);
+
 // torch's current cudaStream_t on the current device.
 void* current_stream();
 

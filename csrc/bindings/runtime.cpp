@@ -1,5 +1,6 @@
 #include "runtime.h"
 
+#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/headeronly/util/shim_utils.h>
 
@@ -21,6 +22,15 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   };
   const auto start = [](int64_t, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(); };
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, start, &work));
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = divide_up(address, kHugePage) * kHugePage, end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 #ifdef USE_CUDA

@@ -39,7 +39,9 @@ class OnDeviceOf {
 
 inline Tensor allocate(const Tensor& like, Shape shape, ScalarType type,
                        MemoryFormat format = MemoryFormat::Contiguous) {
-  return torch::stable::empty(shape, type, std::nullopt, like.device(), std::nullopt, format);
+  const Tensor tensor = torch::stable::empty(shape, type, std::nullopt, like.device(), std::nullopt, format);
+  if (!kCuda) prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  return tensor;
 }
 
 // The tensor itself if it is laid out in `format` and aligned for 16-byte loads, otherwise such a copy.

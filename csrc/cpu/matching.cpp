@@ -16,7 +16,7 @@ template <class T>
 struct Chunk {
   static constexpr int kVectors = kChunk / kLanes<T>;
   Box<Vec<T>> boxes[kVectors] = {};  // unused lanes hold empty boxes, which overlap nothing
-  Box<T> hull = {INFINITY, INFINITY, -INFINITY, -INFINITY};
+  Box<T> hull = kNoBoxes<T>;
   int64_t image, offset;  // the offset of its first box in the outputs
   int size;
 
@@ -25,7 +25,7 @@ struct Chunk {
     for (int i = 0; i < size; ++i) {
       const Box<T>& box = task.boxes[image * task.box_stride + first + i];
       set_lane(boxes[i / kLanes<T>], i % kLanes<T>, box);
-      hull = {smaller(hull.x1, box.x1), smaller(hull.y1, box.y1), larger(hull.x2, box.x2), larger(hull.y2, box.y2)};
+      hull = enclosing(hull, box);
     }
   }
 };

@@ -1,8 +1,6 @@
 #include "voting.h"
 
-#include <vector>
-
-#include "cpu/simd.h"
+#include "cpu/neighbours.h"
 
 namespace detlight {
 namespace {
@@ -16,12 +14,13 @@ template <class T>
 void vote_in_segment(const VotingTask<T>& task, int64_t segment) {
   const int64_t first = segment * task.size;
   std::vector<Voters<T>> voters;
-  for (int64_t at = first, count = 0; at < first + task.size; ++at) {
-    if (!task.valid[at]) continue;
+  int64_t count = 0;
+  for (const int32_t i :
+       neighbours_together(task.boxes + first, task.size, [&](int32_t i) { return task.valid[first + i]; })) {
     const int lane = count++ % kLanes<T>;
     if (lane == 0) voters.emplace_back();
-    set_lane(voters.back().boxes, lane, task.boxes[at]);
-    set_lane(voters.back().precisions, lane, precisions(task.variances[at]));
+    set_lane(voters.back().boxes, lane, task.boxes[first + i]);
+    set_lane(voters.back().precisions, lane, precisions(task.variances[first + i]));
   }
   for (int64_t slot = segment * task.kept; slot < (segment + 1) * task.kept; ++slot) {
     const int64_t index = task.keep[slot];
@@ -31,9 +30,9 @@ void vote_in_segment(const VotingTask<T>& task, int64_t segment) {
     }
     const Box<Vec<T>> kept = splat_box(task.boxes[first + index]);
     Tally<Vec<T>> tally;
-    for (const Voters<T>& block : voters) {
-      if (any(intersection(kept, block.boxes) > 0)) tally.add(kept, block.boxes, block.precisions, task.sigma_t);
-    }
+    for_each_overlapping(voters, kept, [&, sigma_t = task.sigma_t](const Voters<T>& block) {
+      tally.add(kept, block.boxes, block.precisions, sigma_t);
+    });
     task.voted[slot] =
         tally.move(task.boxes[first + index], [](Vec<T> lanes) { return fold_lanes(lanes, std::plus<>()); });
   }

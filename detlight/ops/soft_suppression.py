@@ -51,6 +51,7 @@ def padded_soft_nms(
     if method not in METHODS:
         raise UserError(f"the soft-NMS method must be one of {', '.join(METHODS)}, not {method!r}")
     check_positive("sigma", sigma)
+    check_positive("iou_threshold", iou_threshold, or_zero=True)
     check_positive("top_k", top_k, or_zero=True)
     boxes, scores = scored_boxes(boxes, scores, "SN")
     return _soft_nms(boxes, scores, top_k, METHODS.index(method), sigma, iou_threshold, score_threshold)
