@@ -9,7 +9,7 @@ from detlight.errors import UserError
 
 FOLDER = Path(__file__).parent
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # a processor that runs one also runs those after it
-REBUILD = "run `make install` in the checkout, or install detlight again with pip"
+REBUILD = "run `make -B install` in the checkout, or install detlight again with pip --no-cache-dir"
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,12 @@ def load_kernels() -> Backends:
     if cpu is None:
         raise UserError(f"detlight's kernels are not built for this processor: {REBUILD}")
     if problem := _load(cpu):
-        raise UserError(f"{problem}; {REBUILD}")
+        raise UserError(problem)
     if not library_path("cuda").exists():
-        return Backends(cpu, "detlight was built without CUDA kernels, which need an nvcc of torch's CUDA version")
+        if torch.version.cuda is None:
+            return Backends(cpu, "this torch has no CUDA support")
+        major = torch.version.cuda.split(".")[0]
+        return Backends(cpu, f"detlight was built for the CPU only: put nvcc {major} on PATH, then {REBUILD}")
     return Backends(cpu, _load("cuda"))
 
 
@@ -53,5 +56,7 @@ def _load(name: str) -> str | None:
     try:
         torch.ops.load_library(str(library_path(name)))
     except OSError as error:
-        return f"{library_path(name)} does not load with torch {torch.__version__} ({error.__cause__ or error})"
+        return (
+            f"{library_path(name)} does not load with torch {torch.__version__} ({error.__cause__ or error}): {REBUILD}"
+        )
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from detlight.errors import UserError
-from detlight.native import REBUILD, load_kernels
+from detlight.native import load_kernels
 
 BACKENDS = load_kernels()
 MAX_SIZE = 2**30  # kernels count boxes and a map's cells in 32 bits; offsets in memory have 64
@@ -28,7 +28,7 @@ def kernel(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def check_device(tensor: Tensor) -> None:
     if tensor.is_cuda and BACKENDS.cuda_problem:
-        raise UserError(f"{BACKENDS.cuda_problem}; with that in place, {REBUILD}")
+        raise UserError(BACKENDS.cuda_problem)
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise UserError(f"detlight's kernels run on the CPU and on CUDA, not on {tensor.device}")
 

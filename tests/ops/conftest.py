@@ -1,14 +1,22 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
+from detlight import native
 
-@pytest.fixture(params=["cpu", "cuda"])
+# test_emulation.py runs these tests again in a process where the CUDA kernels stand in for the CPU's.
+EMULATED = os.environ.get("DETLIGHT_EMULATED_KERNELS")
+if EMULATED:
+    native.FOLDER = Path(EMULATED)
+
+
+@pytest.fixture(params=["emulated"] if EMULATED else ["cpu", *["cuda"] * torch.cuda.is_available()])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.device(request.param)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
 @pytest.fixture
 def runs_cuda_kernels(device):
-    return device.type == "cuda"
+    return device.type == "cuda" or bool(EMULATED)
