@@ -55,11 +55,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         ]
         print(f"{sum(found.done)} of {len(tasks)} runs are done already in {study.folder}", flush=True)
         outcome = run_tasks(study, left, gpu_shares(found, arguments.jobs))
-        for failure in outcome.failures:
-            print(f"error: {failure}", file=sys.stderr)
         if outcome.stopped:
             print("Stopped. To go on, run the same command again.")
             return signals.UNFINISHED
+        from detlight.studies.reporting import compare_study
+
+        try:
+            if arguments.task is None or all(survey(study).done):  # of an array's jobs, the last one compares
+                print()
+                compare_study(study.folder)
+        except UserError as error:
+            if not outcome.failures:
+                raise
+            print(f"There is no comparison: {error}")
+        for failure in outcome.failures:  # once more, where they are seen
+            print(f"error: {failure}", file=sys.stderr)
         return 1 if outcome.failures else 0
 
 

@@ -24,6 +24,7 @@ from detlight.storage import write_atomically
 MAX_CURVES = 20  # as many as can be told apart
 MAX_MATRIX_CLASSES = 30
 MAX_NAME_LENGTH = 28
+SIGMA_MULTIPLES = np.linspace(0, 4, 81)
 
 
 def save_plots(folder: Path, scores: Scores, table: DetectionTable, confusion_score: float = 0.5) -> None:
@@ -37,9 +38,9 @@ def save_plots(folder: Path, scores: Scores, table: DetectionTable, confusion_sc
         (folder / "calibration.png").unlink(missing_ok=True)  # of an earlier model
 
 
-def save_figure(path: str | Path, figure: Figure) -> None:
+def save_figure(path: str | Path, figure: Figure, dpi: int = 130) -> None:
     with write_atomically(path) as file:
-        figure.savefig(file, format=Path(path).suffix[1:], dpi=130)
+        figure.savefig(file, format=Path(path).suffix[1:], dpi=dpi)
 
 
 def show_names(labels: Iterable[Text], names: Iterable[str]) -> None:
@@ -65,7 +66,7 @@ def plot_precision_recall(scores: Scores) -> Figure:
     for place, index in enumerate(shown):
         axes[0].plot(levels, precision[index, 0, 0], color=f"C{place % 10}", linestyle=("-", "--")[place // 10])
         names.append(
-            f"{_shorten(scores.matches.annotations.classes[index])}  {curves.average_precision[index, 0, 0]:.3f}"
+            f"{shorten(scores.matches.annotations.classes[index])}  {curves.average_precision[index, 0, 0]:.3f}"
         )
     _finish_curves(axes[0], f"{overlap} {thresholds[0]:.2f}{_selection(shown, present)}", "class and AP", names)
 
@@ -95,7 +96,7 @@ def plot_confusion(counts: np.ndarray, classes: Sequence[str], min_score: float)
     totals = (counts.sum(axis=0) + counts.sum(axis=1))[:-1]
     chosen = _most_frequent(totals, MAX_MATRIX_CLASSES)
     shown = [*chosen, len(classes)]
-    names = [*(_shorten(classes[index]) for index in chosen), "background"]
+    names = [*(shorten(classes[index]) for index in chosen), "background"]
     shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
     cells = counts[np.ix_(shown, shown)]
 
@@ -119,16 +120,24 @@ def plot_confusion(counts: np.ndarray, classes: Sequence[str], min_score: float)
 
 def plot_calibration(errors: np.ndarray, sigmas: np.ndarray) -> Figure:
     """The share of edges within each multiple of their sigma, beside what Gaussian errors would give."""
-    multiples = np.linspace(0, 4, 81)
     figure = Figure(figsize=(5.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.plot(multiples, [np.mean(errors <= multiple * sigmas) for multiple in multiples], label="Measured")
-    axes.plot(multiples, [math.erf(multiple / math.sqrt(2)) for multiple in multiples], "k--", label="Gaussian")
-    axes.set(title=f"Sigma calibration, {errors.size:,} edges", xlim=(0, 4), ylim=(0, 1.02))
-    axes.set(xlabel="Multiple of the predicted sigma", ylabel="Share of edges with a smaller error")
-    axes.grid(alpha=0.3)
+    axes.plot(SIGMA_MULTIPLES, shares_within(errors, sigmas), label="Measured")
+    frame_calibration(axes, f"Sigma calibration, {errors.size:,} edges")
     axes.legend(loc="lower right")
     return figure
+
+
+def shares_within(errors: np.ndarray, sigmas: np.ndarray) -> np.ndarray:
+    return np.array([np.mean(errors <= multiple * sigmas) for multiple in SIGMA_MULTIPLES])
+
+
+def frame_calibration(axes: Axes, title: str) -> None:
+    """Add the Gaussian curve and the labels."""
+    axes.plot(SIGMA_MULTIPLES, [math.erf(each / math.sqrt(2)) for each in SIGMA_MULTIPLES], "k--", label="Gaussian")
+    axes.set(title=title, xlim=(0, SIGMA_MULTIPLES[-1]), ylim=(0, 1.02))
+    axes.set(xlabel="Multiple of the predicted sigma", ylabel="Share of edges with a smaller error")
+    axes.grid(alpha=0.3)
 
 
 def _most_frequent(counts: np.ndarray, limit: int) -> np.ndarray:
@@ -140,5 +149,5 @@ def _selection(shown: np.ndarray, present: np.ndarray) -> str:
     return f", the {len(shown)} most frequent of {len(present)} classes" if len(shown) < len(present) else ""
 
 
-def _shorten(name: str) -> str:
-    return name if len(name) <= MAX_NAME_LENGTH else f"{name[: MAX_NAME_LENGTH - 9]}…{name[-8:]}"
+def shorten(name: str, length: int = MAX_NAME_LENGTH) -> str:
+    return name if len(name) <= length else f"{name[: length - 9]}…{name[-8:]}"

@@ -1,33 +1,93 @@
-"""Tables for the terminal."""
+"""Tables for the terminal, Markdown, LaTeX and spreadsheets. In each, a name stays the text that it is."""
 
+import csv
+import io
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from detlight.metrics.scoring import Scores
 
 Cell = str | int | float | None
+LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {letter: f"{{{letter}}}" for letter in "[]*"}
+LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "°": r"$^\circ$"}
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """Strings are shown as they are, never as markup; fractions get three decimals and None a dash."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    labels: int = 1  # the leading columns that hold names; the others hold figures
+
+    def print(self) -> None:
+        print_table(self.title, self.header, self.rows, self.labels)
+
+    def markdown(self) -> str:
+        rule = ["---" if index < self.labels else "---:" for index in range(len(self.header))]
+        body = [[*map(markdown_text, row[: self.labels]), *map(show, row[self.labels :])] for row in self.rows]
+        lines = [f"| {' | '.join(row)} |" for row in (self.header, rule, *body)]
+        return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, ""])
+
+    def latex(self) -> str:
+        """A float that needs the booktabs package."""
+
+        def line(row: Sequence[Cell]) -> str:
+            figures = [_latex_text(cell).replace("-", "$-$") for cell in row[self.labels :]]
+            return " & ".join([*map(_latex_text, row[: self.labels]), *figures]) + r" \\"
+
+        columns = ("l" * self.labels).ljust(len(self.header), "r")
+        top = [r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{_latex_text(self.title)}}}"]
+        top += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(self.header), r"\midrule"]
+        return "\n".join([*top, *map(line, self.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""])
+
+    def csv(self) -> str:
+        """A name that a spreadsheet would run as a formula gets an apostrophe in front."""
+        text = io.StringIO()
+        csv.writer(text).writerows(
+            [re.sub(r"^(?=\s*[-+=@])", "'", show(cell)) if isinstance(cell, str) else cell for cell in row]
+            for row in (self.header, *self.rows)
+        )
+        return text.getvalue()
+
+
+def show(cell: Cell) -> str:
+    """Fractions get three decimals and None a dash. Control characters, which a terminal would obey, are spelled out."""
+    if isinstance(cell, str):
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cell)
+    return "-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else f"{cell:,}"
+
+
+def markdown_text(cell: Cell) -> str:
+    """Escapes marks anywhere, and at the start also what would begin a list."""
+    escaped = re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", show(cell).strip())
+    return re.sub(r"^(\d+(?=[.)]\s)|(?=[-+]))", r"\1\\", escaped)
+
+
+def _latex_text(cell: Cell) -> str:
+    return re.sub(r"-(?=-)", "-{}", "".join(LATEX.get(letter, letter) for letter in show(cell)))
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int | None = None) -> None:
+    """Strings are shown as they are, never as markup. Unless `labels` counts the columns of names, all strings are."""
+    table = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     cells = list(rows)
     for index, name in enumerate(header):
-        words = any(isinstance(row[index], str) for row in cells)
-        table.add_column(_text(name), justify="left" if words else "right", overflow="fold", no_wrap=not words)
+        strings = any(isinstance(row[index], str) for row in cells)
+        words = strings if labels is None else index < labels
+        table.add_column(Text(show(name)), justify="left" if words else "right", overflow="fold", no_wrap=not strings)
     for row in cells:
-        table.add_row(*map(_text, row))
-    Console().print(Text(title, style="bold"), table, "", sep="\n")
-
-
-def _text(cell: Cell) -> Text:
-    if isinstance(cell, str):  # control characters would reach the terminal as commands
-        return Text("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cell))
-    return Text("-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else f"{cell:,}")
+        table.add_row(*(Text(show(cell)) for cell in row))
+    console = Console()
+    if labels is not None and not console.is_terminal:  # a log file has no width to keep to
+        console.width = 200
+    console.print(Text(show(title), style="bold"), table, "", sep="\n")
 
 
 def print_scores(scores: Scores) -> None:

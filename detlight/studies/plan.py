@@ -18,6 +18,7 @@ MANIFEST, COMPARISON = "study.json", "comparison"
 KEYS = ("base", "common", "seeds", "test_angles", "variants", "run_dir")
 FLAG_KEYS = ("seeds", "test_angles", "run_dir")
 MAX_FOLDER_LENGTH = 60  # characters of up to four bytes each
+MAX_JOB_TYPE = 64  # W&B's limit
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class Study:
 
     def _task(self, variant: Variant, seed: int) -> Task:
         folder = self.folder / run_path(variant.name, seed)
-        names = {"group": self.folder.name, "job_type": variant.name, "name": f"{variant.name}, seed {seed}"}
-        config = merge(merge({"wandb": names}, variant.config), {"seed_everything": seed, "run_dir": str(folder)})
+        group = (variant.config.get("wandb") or {}).get("group") or self.folder.name
+        names = {"group": group, "job_type": variant.name[:MAX_JOB_TYPE], "name": f"{variant.name}, seed {seed}"}
+        config = merge(variant.config, {"seed_everything": seed, "run_dir": str(folder), "wandb": names})
         derived = [other for other in self.variants if other.source == variant.name != other.name]
         tests = {self.folder / run_path(other.name, seed): other.switches for other in derived}
         return Task(variant.name, seed, config, folder, tests, self.angles)

@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -23,6 +22,7 @@ from detlight.metrics.scoring import score
 from detlight.storage import write_text
 from detlight.studies.launch import Survey
 from detlight.studies.plan import Study, Task, angle_folder
+from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of
 from detlight.training import signals
 from detlight.training.datamodule import _first_images
 from detlight.training.experiment import run_experiment
@@ -36,7 +36,7 @@ def survey(study: Study) -> Survey:
     for task in study.tasks():
         try:
             config = resolve(task.config)
-            last = _last_stage(config)
+            last = last_stage(config)
             devices = max(devices, _devices(config))
             on_cpu &= config["trainer"]["accelerator"] == "cpu"
             if last["data"]["val"] is None or last["model"]["head"] is None:
@@ -57,7 +57,7 @@ def carry_out(task: Task) -> int:
     config = resolve(task.config)
     if not _is_trained(task, config) and (status := _train(config)):
         return status
-    trained, last = RunFolder(task.folder), _last_stage(config)
+    trained, last = RunFolder(task.folder), last_stage(config)
     truth = None
     for folder, switches, angle, stamp in list(_open_tests(task)):
         print(f"Testing {trained.last} at {angle:g} degrees with {switches or 'its own settings'}", flush=True)
@@ -92,15 +92,13 @@ def _is_trained(task: Task, config: Config) -> bool:
     except UserError as error:
         raise UserError(f"{error}. Or rename the variant, or remove {folder.path.parent} to train it anew.") from None
     changes = differing_keys(folder.recorded_config(), config)
-    return folder.results.exists() and not any(key.endswith(("max_epochs", "max_steps")) for key in changes)
+    return folder.results.exists() and not any(key.endswith(LENGTH_KEYS) for key in changes)
 
 
 def _open_tests(task: Task) -> Iterator[tuple[Path, Config, float, Config]]:
     """The folder, switches, angle and stamp of each test that is missing, or of other weights or switches."""
-    weights = zlib.crc32(RunFolder(task.folder).results.read_bytes())
     for folder, switches in ({task.folder: {}} | task.tests).items():
-        source = Path("..", "..", *task.folder.parts[-2:])
-        stamp = {"run": str(source), "results_checksum": weights, "switches": switches}
+        stamp = stamp_of(task.folder, switches)
         for angle in task.angles if folder == task.folder else [0.0, *task.angles]:
             results = RunFolder(angle_folder(folder, angle)).results
             if not results.exists() or json.loads(results.read_bytes()).get("tested") != stamp:
@@ -124,15 +122,6 @@ def _devices(config: Config) -> int:
     if config["trainer"]["num_nodes"] != 1 or not (devices == "auto" or (type(devices) is int and devices > 0)):
         raise UserError("in a study, a run stays on one node and trainer.devices is a count; see CUDA_VISIBLE_DEVICES")
     return 1 if devices == "auto" else devices
-
-
-def _last_stage(config: Config) -> Config:
-    if "stages" not in config:
-        return config
-    return merge(
-        {key: value for key, value in config.items() if key != "stages"},
-        {key: value for key, value in config["stages"][-1].items() if key != "name"},
-    )
 
 
 def _with_switches(config: Config, switches: Config) -> Config:

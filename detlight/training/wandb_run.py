@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,10 @@ class WandbSettings:
     name: str | None = None  # default: the run folder's
     tags: tuple[str, ...] = ()
     log_images: bool = False  # send the drawn validation images, with boxes that can be switched on and off
+
+    @property
+    def project_name(self) -> str:
+        return self.project or os.environ.get("WANDB_PROJECT", "detlight")
 
 
 class WandbRun:
@@ -68,7 +72,7 @@ class WandbRun:
             id=run_id,
             resume="allow" if mode == "online" else None,
             reinit="create_new",
-            project=self.settings.project or os.environ.get("WANDB_PROJECT", "detlight"),
+            project=self.settings.project_name,
             entity=self.settings.entity,
             group=self.settings.group,
             job_type=self.settings.job_type,
@@ -96,18 +100,28 @@ class WandbRun:
 
     def log_last(self, row: Row, per_class: Mapping[str, Mapping[str, Any]], examples: Sequence[Example]) -> None:
         """The last row, with the table of classes and, if the config asks, the images."""
-        if self.run is None:
-            return
-        import wandb
 
-        media: dict[str, Any] = {}
-        with _survived("its table and images are left out"):
+        def build() -> dict[str, Any]:
+            import wandb
+
+            media: dict[str, Any] = {}
             if per_class:
                 columns = list(next(iter(per_class.values())))
                 lines = [[name, *(scores[column] for column in columns)] for name, scores in per_class.items()]
                 media["val/per_class"] = wandb.Table(["class", *columns], lines)
             if self.settings.log_images and examples:
                 media["val/examples"] = [wandb.Image(each.image, boxes=_overlay(each)) for each in examples]
+            return media
+
+        self.log_with_media(row, build)
+
+    def log_with_media(self, row: Row, build: Callable[[], Mapping[str, Any]]) -> None:
+        """`build` makes W&B's tables, charts and images, and is called only if there is a run to take them."""
+        if self.run is None:
+            return
+        media: Mapping[str, Any] = {}
+        with _survived("its tables and images are left out"):
+            media = build()
         # W&B stages a table in the home folder, without which an offline run could not be uploaded from elsewhere.
         with patch.dict(os.environ, WANDB_DATA_DIR=str(Path(self.run.dir).parent)):
             self.log(row, media)

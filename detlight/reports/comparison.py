@@ -1,0 +1,186 @@
+"""A comparison of variants, and its tables and verdicts. AP is kept as a fraction, and shown in points."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.reports.statistics import Difference, Samples, difference
+from detlight.reports.tables import Table
+
+METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")
+# What every run logs on the same scale, whatever its loss.
+YARDSTICKS = {
+    "val/AP": "Validation AP",
+    "val/AP75": "Validation AP75",
+    "val/edge_error": "Validation edge error (pixels)",
+    "train/box_iou": "Training IoU of regressed boxes",
+    "train/edge_error": "Training edge error (pixels)",
+    "train/proposal_recall": "Training proposal recall",
+}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One run."""
+
+    seed: int
+    by_threshold: NDArray[np.float64]  # [samples, thresholds] AP
+    metrics: dict[str, NDArray[np.float64]]  # [samples] each of METRICS
+    by_angle: dict[float, NDArray[np.float64]]  # [samples] AP
+    curves: dict[str, dict[int, float]]  # the YARDSTICKS by step
+    within_sigmas: NDArray[np.float64] | None  # at each of SIGMA_MULTIPLES
+    shown: DetectionTable  # on the comparison's `shown` images
+
+
+@dataclass(frozen=True)
+class Result:
+    """One variant."""
+
+    name: str
+    runs: list[Measured]  # by rising seed
+    changes: dict[str, tuple[Any, Any]]  # the baseline's value and its own, for each key in which they differ
+
+    @property
+    def seeds(self) -> list[int]:
+        return [run.seed for run in self.runs]
+
+    @property
+    def within_sigmas(self) -> NDArray[np.float64] | None:
+        """[runs, multiples] of the runs that have sigmas and found something."""
+        shares = [run.within_sigmas for run in self.runs if run.within_sigmas is not None]
+        return np.stack(shares) if shares else None
+
+    def samples(self, figure: str | float) -> Samples:
+        """Of one of METRICS, or of AP at an angle."""
+        return np.stack([run.metrics[figure] if isinstance(figure, str) else run.by_angle[figure] for run in self.runs])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    results: list[Result]  # the first is the baseline
+    data: str
+    truth: Annotations
+    images: int
+    angle: float  # of the test images, in all but the figures by angle
+    angles: list[float]  # at which every run was tested
+    shown: list[int]  # the images to draw
+    notes: list[str]
+
+    @property
+    def scope(self) -> str:
+        turned = f", turned by {self.angle:g}°" if self.angle else ""
+        return f"Final weights on {self.images:,} images of {self.data}{turned}."
+
+    def against_baseline(self, samples: Samples, baseline: Samples, result: Result) -> Difference:
+        return difference(samples, baseline, result.seeds == self.results[0].seeds, self.images)
+
+    def difference(self, result: Result, figure: str | float) -> Difference:
+        return self.against_baseline(result.samples(figure), self.results[0].samples(figure), result)
+
+
+def tables(comparison: Comparison) -> dict[str, Table]:
+    """All that have any rows, by a name that suits a file or a key."""
+    baseline, *others = comparison.results
+    spread = "in points: mean ± standard deviation over seeds"
+    change = f"from {baseline.name} in points, with 95% intervals"
+
+    def scores(title: str, figures: dict[str, Any]) -> Table:
+        rows = [
+            [each.name, len(each.runs), *(_spread(each.samples(figure)[:, 0]) for figure in figures.values())]
+            for each in comparison.results
+        ]
+        return Table(title, ["variant", "seeds", *figures], rows)
+
+    def differences(title: str, figures: dict[str, Any]) -> Table:
+        rows = [
+            [each.name, *(_interval(comparison.difference(each, figure)) for figure in figures.values())]
+            for each in others
+        ]
+        return Table(title, ["variant", *figures], rows)
+
+    metrics, angles = {name: name for name in METRICS}, {f"{angle:g}°": angle for angle in comparison.angles}
+    found = {
+        "scores": scores(f"Scores {spread}", metrics),
+        "differences": differences(f"Differences {change}", metrics),
+    }
+    if len(angles) > 1:
+        found["angles"] = scores(f"AP by test angle {spread}", angles)
+        found["angle_differences"] = differences(f"Differences in AP by test angle {change}", angles)
+    changes = [[each.name, key, *map(_setting, values)] for each in others for key, values in each.changes.items()]
+    found["changes"] = Table(f"What differs from {baseline.name}", ["variant", "key", "was", "is"], changes, labels=4)
+    return {name: table for name, table in found.items() if table.rows}
+
+
+def numbers(comparison: Comparison) -> Table:
+    """Every figure unrounded and as a fraction, one to a row."""
+    figures: list[tuple[str, float, str | float]] = [(name, comparison.angle, name) for name in METRICS]
+    figures += [("AP", angle, angle) for angle in comparison.angles if angle != comparison.angle]
+    rows = []
+    for result in comparison.results:
+        for metric, angle, figure in figures:
+            values = result.samples(figure)[:, 0]
+            own = [result.name, metric, angle, len(values), float(values.mean()), _deviation(values)]
+            is_baseline = result is comparison.results[0]
+            change = [None] * 5 if is_baseline else vars(comparison.difference(result, figure)).values()
+            rows.append([*own, *change])
+    header = ["variant", "metric", "angle", "seeds", "mean", "std", "difference", "low", "high"]
+    return Table("All figures", [*header, "image_error", "seed_error"], rows)
+
+
+def runs(comparison: Comparison) -> Table:
+    rows = [
+        [result.name, run.seed, *(float(run.metrics[name][0]) for name in METRICS)]
+        for result in comparison.results
+        for run in result.runs
+    ]
+    return Table("Each run, as fractions", ["variant", "seed", *METRICS], rows)
+
+
+def verdicts(comparison: Comparison) -> list[str]:
+    """A sentence or two on each variant's AP."""
+    return [_verdict(comparison, result) for result in comparison.results[1:]]
+
+
+def _verdict(comparison: Comparison, result: Result) -> str:
+    name, baseline, change = result.name, comparison.results[0].name, comparison.difference(result, "AP")
+    interval = f"{_points(change.low)} to {_points(change.high)}"
+    if change.seed_error is None:
+        return (
+            f"{name} differs from {baseline} by {_points(change.mean)} AP. With one seed, training noise cannot be "
+            f"judged: the interval, {interval}, covers only the choice of test images. Run three seeds or more."
+        )
+    figures = f"{_points(change.mean)} AP, with a 95% interval of {interval}"
+    if change.clear:
+        return f"{name} is {'better' if change.mean > 0 else 'worse'} than {baseline}: {figures}."
+    if change.low == change.high:
+        return f"{name} has exactly the AP of {baseline} in every run. Does the change take effect?"
+    # Few seeds widen an interval by more than their standard error shows, so the advice errs on their side.
+    remedy = "test images" if change.image_error > 2 * change.seed_error else "seeds"
+    return f"These runs cannot tell {name} from {baseline}: {figures}. More {remedy} would narrow it most."
+
+
+def _deviation(values: np.ndarray) -> float | None:
+    return float(values.std(ddof=1)) if len(values) > 1 else None
+
+
+def _spread(values: np.ndarray) -> str:
+    deviation = _deviation(values)
+    return f"{100 * values.mean():.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
+
+
+def _interval(change: Difference) -> str:
+    return f"{_points(change.mean)} [{_points(change.low)}, {_points(change.high)}]"
+
+
+def _points(fraction: float) -> str:
+    """With a second decimal near zero, where the sign of a bound decides the verdict."""
+    return f"{100 * fraction:+.{2 if 0 < abs(fraction) < 0.001 else 1}f}"
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

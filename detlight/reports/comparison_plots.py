@@ -1,0 +1,184 @@
+"""The plots of a comparison. A variant keeps its colour and marker in all of them."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from detlight.data.images import load_image, resize_image
+from detlight.metrics.protocols import PROTOCOLS
+from detlight.reports.comparison import METRICS, YARDSTICKS, Comparison, Result
+from detlight.reports.drawing import draw_boxes
+from detlight.reports.fonts import font_for
+from detlight.reports.plots import SIGMA_MULTIPLES, frame_calibration, shorten, show_names
+from detlight.reports.statistics import Difference
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. The markers also survive printing in grey.
+COLORS = ("#333333", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "osD^vP<X>*h"
+WIDTH = 9.0  # inches
+NAME_LENGTH = 44
+PICTURE_SIDE = 480  # pixels
+MOST_MARKERS = 12  # on one curve
+
+
+def plot_differences(comparison: Comparison) -> Figure:
+    """A row for each variant and a panel for each metric."""
+    baseline, *others = comparison.results
+    figure = Figure(figsize=(WIDTH, 1.2 + 0.36 * len(others)), layout="constrained")
+    panels = figure.subplots(1, len(METRICS), sharey=True)
+    for axes, metric in zip(panels, METRICS, strict=True):
+        axes.axvline(0, color=COLORS[0], linewidth=0.8)
+        for row, result in enumerate(others):
+            change = comparison.difference(result, metric)
+            axes.errorbar(100 * change.mean, row, xerr=_margins([change]), capsize=3, **_style(row + 1))
+        axes.set(title=metric, ylim=(len(others) - 0.4, -0.6))
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x", alpha=0.3)
+    names = [_wrap(result.name, 26) for result in others]
+    panels[0].set_yticks(range(len(others)), names)  # a tick's text is set again when it is drawn
+    for label, result in zip(panels[0].get_yticklabels(), others, strict=True):
+        _write(label, result.name, 26)
+    label = f"Difference from {shorten(baseline.name)} (points), with {_intervals(comparison)}"
+    show_names([figure.supxlabel("", fontsize=10)], [label])
+    return figure
+
+
+def plot_thresholds(comparison: Comparison) -> Figure:
+    samples = [np.stack([run.by_threshold for run in result.runs]) for result in comparison.results]
+    return _against(comparison, PROTOCOLS["coco"].thresholds, samples, "IoU threshold")
+
+
+def plot_angles(comparison: Comparison) -> Figure:
+    samples = [np.dstack([result.samples(angle) for angle in comparison.angles]) for result in comparison.results]
+    return _against(comparison, np.array(comparison.angles), samples, "Rotation of the test images (degrees)")
+
+
+def _against(comparison: Comparison, places: np.ndarray, samples: list[np.ndarray], label: str) -> Figure:
+    """AP at each place, and beside it the difference, which is often too small to see there."""
+    figure = Figure(figsize=(WIDTH, 4.0), layout="constrained")
+    panels = figure.subplots(1, min(2, len(samples)), squeeze=False)[0]
+    shifts = np.diff(places).min() * 0.5 * (np.arange(len(samples)) / len(samples) - 0.5)
+    for index, (result, own) in enumerate(zip(comparison.results, samples, strict=True)):
+        _draw_seeds(panels[0], places, 100 * own[:, 0], index)
+        if index:
+            changes = [comparison.against_baseline(own[..., i], samples[0][..., i], result) for i in range(len(places))]
+            means = [100 * change.mean for change in changes]
+            panels[1].errorbar(places + shifts[index], means, _margins(changes), elinewidth=0.8, **_style(index))
+    panels[0].set(ylabel="AP (points)")
+    panels[0].set_title("Mean and range over seeds", fontsize=10)
+    for axes in panels[1:]:
+        axes.axhline(0, color=COLORS[0], linewidth=0.8)
+        axes.set(ylabel="Difference in AP (points)")
+        axes.set_title(f"Against the baseline, {_intervals(comparison)}", fontsize=10)
+    for axes in panels:
+        axes.set(xlabel=label, xticks=places[:: 1 + len(places) // 10])
+        axes.grid(alpha=0.3)
+    _add_legend(figure, comparison, comparison.results)
+    return figure
+
+
+def plot_training(comparison: Comparison) -> Figure:
+    """Test-time variants have no training of their own, and are left out."""
+    figure = Figure(figsize=(WIDTH, 5.4), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(2, 3, sharex=True).flat, YARDSTICKS.items(), strict=True):
+        scale, title = (100, f"{title} (points)") if "/AP" in key else (1, title)
+        for index, result in enumerate(comparison.results):
+            curves = [run.curves.get(key, {}) for run in result.runs]
+            if steps := sorted(set.intersection(*map(set, curves))):
+                values = np.array([[curve[step] for step in steps] for curve in curves])
+                _draw_seeds(axes, np.array(steps), scale * values, index)
+        axes.set_title(title, fontsize=10)
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid(alpha=0.3)
+    for axes in figure.axes[3:]:
+        axes.set(xlabel="Optimiser step")
+    _add_legend(figure, comparison, [result for result in comparison.results if result.runs[0].curves])
+    return figure
+
+
+def plot_calibrations(comparison: Comparison) -> Figure:
+    figure = Figure(figsize=(WIDTH * 2 / 3, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for index, result in enumerate(comparison.results):
+        if result.within_sigmas is not None:
+            _draw_seeds(axes, SIGMA_MULTIPLES, result.within_sigmas, index)
+    frame_calibration(axes, "Sigma calibration")
+    axes.legend(loc="lower right", frameon=False)
+    _add_legend(figure, comparison, [result for result in comparison.results if result.within_sigmas is not None])
+    return figure
+
+
+def plot_examples(comparison: Comparison) -> Figure:
+    """A column for each image; the truth on top, and then a row for each variant's first seed."""
+    truth, results = comparison.truth, comparison.results
+    shapes = truth.sizes[comparison.shown, 1] / truth.sizes[comparison.shown, 0]
+    height = min((WIDTH - 0.6) / shapes.sum(), 3.0)
+    figure = Figure(figsize=(height * shapes.sum() + 0.6, (height + 0.03) * (1 + len(results))), layout="compressed")
+    grid = figure.subplots(1 + len(results), len(shapes), squeeze=False, width_ratios=shapes)
+    for column, index in zip(grid.T, comparison.shown, strict=True):
+        image = resize_image(load_image(truth, index), PICTURE_SIDE, PICTURE_SIDE)
+        scale = image.shape[1] / truth.sizes[index, 1]
+        objects = truth.rows(index)
+        layers: list[tuple[Any, ...]] = [(truth.boxes[objects], truth.class_indices[objects], None)]
+        for table in (result.runs[0].shown for result in results):
+            rows = table.image_indices == index
+            sigmas = None if table.sigmas is None else scale * table.sigmas[rows]
+            layers.append((table.boxes[rows], table.class_indices[rows], sigmas))
+        for axes, (boxes, classes, sigmas) in zip(column, layers, strict=True):
+            names = [truth.classes[each] for each in classes]
+            axes.imshow(draw_boxes(image, scale * boxes, names, sigmas=sigmas))
+            axes.set(xticks=[], yticks=[], frame_on=False)
+    for axes, name in zip(grid[:, 0], ["Truth", *(result.name for result in results)], strict=True):
+        _write(axes.set_ylabel("", fontsize=9), name, max(12, int(13 * height)))
+    return figure
+
+
+def _style(index: int) -> dict[str, Any]:
+    marker = MARKERS[index % len(MARKERS)]
+    return {"color": COLORS[index % len(COLORS)], "marker": marker, "markersize": 4, "linewidth": 1.3}
+
+
+def _draw_seeds(axes: Axes, places: np.ndarray, values: np.ndarray, index: int) -> None:
+    """The mean of [seeds, places] values, in a band from the lowest to the highest."""
+    style = _style(index)
+    axes.plot(places, values.mean(axis=0), markevery=-(-len(places) // MOST_MARKERS), **style)
+    low, high = values.min(axis=0), values.max(axis=0)
+    if len(places) > 1:
+        axes.fill_between(places, low, high, color=style["color"], alpha=0.13, linewidth=0)
+    else:
+        axes.vlines(places, low, high, color=style["color"], alpha=0.4)
+
+
+def _margins(changes: Sequence[Difference]) -> list[float]:
+    return [100 * (change.high - change.mean) for change in changes]
+
+
+def _intervals(comparison: Comparison) -> str:
+    one_seed = any(len(result.runs) == 1 for result in comparison.results)
+    return "95% intervals" + (" (test images only)" if one_seed else "")
+
+
+def _add_legend(figure: Figure, comparison: Comparison, shown: Sequence[Result]) -> None:
+    order = [result.name for result in comparison.results]
+    names = [shorten(result.name, NAME_LENGTH) for result in shown]
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.072 * max(map(len, names)))))
+    handles = [Line2D([], [], **_style(order.index(result.name))) for result in shown]
+    legend = figure.legend(handles, [""] * len(names), loc="outside lower center", ncols=columns, fontsize=9)
+    legend.set_frame_on(False)
+    show_names(legend.get_texts(), names)
+
+
+def _wrap(name: str, width: int) -> str:
+    return textwrap.fill(font_for(shorten(name, NAME_LENGTH))[1], width)
+
+
+def _write(label: Any, name: str, width: int) -> None:
+    show_names([label], [name])
+    label.set_text(_wrap(name, width))

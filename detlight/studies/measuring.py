@@ -1,0 +1,183 @@
+"""From runs to a comparison: each run's stored detections are scored again, on the same samples of the same images."""
+
+import csv
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.config import differing_keys
+from detlight.data.files import read_json, read_text
+from detlight.data.results import read_detections
+from detlight.data.rotation import rotated_test_set
+from detlight.data.sources import align_classes, read_data
+from detlight.errors import UserError
+from detlight.metrics.calibration import edge_errors
+from detlight.metrics.matching import Matches, match
+from detlight.metrics.protocols import PROTOCOLS
+from detlight.metrics.scoring import NAMED_THRESHOLDS
+from detlight.reports.comparison import YARDSTICKS, Comparison, Measured, Result
+from detlight.reports.plots import shares_within
+from detlight.reports.statistics import draw_images, resample_ap
+from detlight.studies.runs import Found, Run, last_stage
+
+COCO = PROTOCOLS["coco"]
+SAMPLES = 400  # which gives a standard error to about 4%
+THREADS = 8  # each holds one run's detections
+SHOWN_IMAGES = 4
+FEW_IMAGES = 20
+AP_TOLERANCE = 1e-5  # boxes are stored as x, y, width and height, whose rounding can tip a match
+
+
+@dataclass(frozen=True)
+class _Test:
+    """What all runs are measured on."""
+
+    truths: dict[float, Annotations]  # by angle
+    angle: float
+    image_counts: NDArray[np.int32]
+    shown: list[int]
+
+
+def measure(
+    found: Found, angle: float = 0, truth: Sequence[str] = (), images: str | None = None, pictures: bool = True
+) -> Comparison:
+    """`truth` and `images` say where the validation data is, if not where the runs' configs say."""
+    runs, notes = [run for variant in found.variants.values() for run in variant], list(found.notes)
+    source, folder = _val_source(runs[0])
+    source, folder = truth or source, images or (None if truth else folder)
+    try:
+        annotations = read_data(source, folder, need_images=pictures)
+    except UserError as error:
+        annotations, pictures = _read_without_images(source), False
+        notes.append(f"No pictures are shown. {error}")
+    _refuse_other_data(runs, annotations, moved=bool(truth))
+
+    count = runs[0].results["images"]  # trainer.limit_val_batches leaves out the last ones
+    annotations = annotations.keep_objects(annotations.image_indices < count)
+    angles = sorted(set.intersection(*(run.angles() for run in runs), *filter(None, [found.angles])))
+    if angle not in angles:
+        raise UserError(f"--angle {angle:g}: all runs were tested only at {', '.join(f'{each:g}' for each in angles)}")
+    notes += _notes(found, angles, count)
+    with_objects = np.unique(annotations.image_indices)
+    shown = np.unique(with_objects[np.linspace(0, len(with_objects) - 1, SHOWN_IMAGES).astype(int)])
+    test = _Test(
+        {each: rotated_test_set(annotations, each) if each else annotations for each in angles},
+        angle,
+        np.pad(draw_images(count, SAMPLES), ((0, 0), (0, len(annotations) - count))),
+        shown.tolist() if pictures else [],
+    )
+    with ThreadPoolExecutor(THREADS) as pool:  # the evaluator's loops release the GIL
+        measured = pool.map(lambda run: _measure_run(run, test), runs)
+        results = [
+            Result(name, [next(measured) for _ in variant], _changes(runs[0], variant[0]))
+            for name, variant in found.variants.items()
+        ]
+    names = [source] if isinstance(source, str) else source
+    data = ", ".join(Path(name).name for name in names)
+    return Comparison(found.name, results, data, test.truths[angle], count, angle, angles, test.shown, notes)
+
+
+def _measure_run(run: Run, test: _Test) -> Measured:
+    by_angle = {}
+    for angle in sorted(test.truths, key=lambda angle: angle == test.angle):  # the main one last, to go on with
+        table, matches = _match(run, test.truths[angle], angle)
+        by_threshold = resample_ap(matches, test.image_counts)
+        by_angle[angle] = by_threshold.mean(axis=1)
+        stored = read_json(run.at(angle).results, dict, "a JSON object")["AP"]
+        if not abs(by_angle[angle][0] - stored) < AP_TOLERANCE:
+            raise UserError(
+                f"{run.at(angle).path} was scored on different data: its AP was {stored:.5f}, "
+                f"and on the validation data as it is now it is {by_angle[angle][0]:.5f}"
+            )
+    metrics = {"AP": by_angle[test.angle]}
+    metrics |= {f"AP{each}": by_threshold[:, abs(COCO.thresholds - each / 100).argmin()] for each in NAMED_THRESHOLDS}
+    metrics["GIoU AP"] = resample_ap(match(matches.annotations, table, COCO, "giou"), test.image_counts).mean(axis=1)
+    errors, sigmas = edge_errors(matches, table)
+    within = shares_within(errors, sigmas) if errors.size else None
+    shown = _best_detections(table, matches.annotations, test.truths[test.angle], test.shown)
+    return Measured(run.seed, by_threshold, metrics, by_angle, _curves(run), within, shown)
+
+
+def _match(run: Run, truth: Annotations, angle: float) -> tuple[DetectionTable, Matches]:
+    try:
+        annotations = align_classes(truth, list(run.results["per_class"]))
+        table = read_detections(run.at(angle).detections, annotations)
+    except UserError as error:
+        raise UserError(f"{run.folder.path} was scored on different data, or its files have changed: {error}") from None
+    return table, match(annotations, table, COCO)
+
+
+def _best_detections(table: DetectionTable, own: Annotations, truth: Annotations, shown: list[int]) -> DetectionTable:
+    """As many as each image has objects, since soft-NMS makes one score threshold unfair. Classes are `truth`'s."""
+    classes = np.array([truth.classes.index(name) if name in truth.classes else -1 for name in own.classes])
+    table = replace(table, class_indices=classes[table.class_indices])
+    rows = []
+    for index in shown:
+        on_image = np.flatnonzero((table.image_indices == index) & (table.class_indices >= 0))
+        rows += on_image[np.argsort(-table.scores[on_image], kind="stable")][: len(truth.rows(index))].tolist()
+    return replace(table, **{name: column[rows] for name, column in vars(table).items() if column is not None})
+
+
+def _curves(run: Run) -> dict[str, dict[int, float]]:
+    if not run.folder.metrics.exists():
+        return {}
+    rows = list(csv.DictReader(read_text(run.folder.metrics).splitlines()))
+    return {key: {int(row["step"]): float(row[key]) for row in rows if row.get(key)} for key in YARDSTICKS}
+
+
+def _val_source(run: Run) -> tuple[Sequence[str], str | None]:
+    data = last_stage(run.config)["data"]
+    return data["val"], data["val_images"] or data["images"]
+
+
+def _read_without_images(source: Sequence[str]) -> Annotations:
+    try:
+        return read_data(source, need_images=False)
+    except UserError as error:
+        raise UserError(f"{error} If the validation data has moved, give compare --truth DATA.") from None
+
+
+def _refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: bool) -> None:
+    first = runs[0]
+    for run in runs[1:]:
+        checksums = {each.fingerprints.get("data.val") for each in (first, run)}
+        if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
+            same = len(checksums) == 1
+        else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
+            source = _val_source(run)[0]
+            same = moved or np.array_equal(_read_without_images(source).boxes, annotations.boxes)
+        if not same or first.results["images"] != run.results["images"]:
+            one, other = (f"{each.results['images']:,} images of {_val_source(each)[0]}" for each in (first, run))
+            how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
+            raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
+    if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:
+        raise UserError(f"{first.folder.path} was scored on different data, of {first.results['images']:,} images")
+
+
+def _changes(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
+    changes = differing_keys(baseline.settings, run.settings)
+    checksums = baseline.fingerprints.get("data.train"), run.fingerprints.get("data.train")
+    if checksums[0] != checksums[1] and "data.train" not in changes:
+        changes["checksum of data.train"] = checksums
+    return changes
+
+
+def _notes(found: Found, angles: Sequence[float], images: int) -> list[str]:
+    (baseline, seeds), *others = ((name, [run.seed for run in runs]) for name, runs in found.variants.items())
+    notes = [
+        f"{name} has the seeds {own} and {baseline} has {seeds}, so their runs are not paired."
+        for name, own in others
+        if own != seeds
+    ]
+    if missing := sorted((found.angles or set()) - set(angles)):
+        notes.append(f"Not all runs were tested at {', '.join(f'{each:g}°' for each in missing)}; that is left out.")
+    if images < FEW_IMAGES:
+        notes.append(f"With fewer than {FEW_IMAGES} test images, the intervals themselves are rough.")
+    if not others:
+        notes.append("There is only one variant, and so nothing to compare it with.")
+    return notes

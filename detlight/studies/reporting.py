@@ -1,0 +1,65 @@
+"""Handing a comparison over: to the terminal, to files and to W&B."""
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from detlight.errors import UserError
+from detlight.reports.comparison import Comparison, tables, verdicts
+from detlight.reports.comparison_files import EXAMPLES, FILES, PAGE, write_files
+from detlight.reports.tables import show
+from detlight.studies.measuring import measure
+from detlight.studies.plan import COMPARISON
+from detlight.studies.runs import Found, find_runs
+from detlight.training.wandb_comparison import log_comparison
+from detlight.training.wandb_run import WandbSettings
+
+MARK = ".detlight-comparison"
+
+
+def compare_study(study: Path) -> None:
+    with FileLock(study / ".lock"):  # two jobs of an array can both be the last
+        found = find_runs([study])
+        comparison = measure(found)
+        claim_folder(study / COMPARISON)
+        report(comparison, study / COMPARISON, wandb_settings(found))
+
+
+def claim_folder(folder: Path) -> None:
+    """Only what an earlier comparison wrote may be replaced."""
+    if not (folder / MARK).exists():
+        for path in (folder / name for name in FILES if (folder / name).exists()):
+            raise UserError(f"{path} would be overwritten, and is not from a comparison. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARK).touch()
+
+
+def wandb_settings(found: Found, mode: Any = None) -> WandbSettings:
+    """As the baseline's runs had them, except that images go only if every run sent its own."""
+    runs = [run for variant in found.variants.values() for run in variant]
+    config = runs[0].config
+    settings = WandbSettings(**config["wandb"])
+    return replace(
+        settings,
+        mode=mode or ("disabled" if config["trainer"]["logger"] is False else settings.mode),
+        job_type="comparison",
+        name=f"{found.name}: comparison",
+        log_images=all(run.config["wandb"]["log_images"] for run in runs),
+    )
+
+
+def report(comparison: Comparison, folder: Path, settings: WandbSettings) -> None:
+    found = tables(comparison)
+    for name in sorted(found, key=lambda name: name != "changes"):  # the figures are what stays on the screen
+        found[name].print()
+    for line in (comparison.scope, *comparison.notes, "", *verdicts(comparison), ""):
+        print(show(line), flush=True)
+    write_files(folder, comparison)
+    # The same figures are the same W&B run, however often they are compared.
+    run_id = uuid.uuid5(uuid.NAMESPACE_URL, ascii([folder.resolve(), found])).hex[:12]
+    if where := log_comparison(comparison, settings, folder, run_id, folder / EXAMPLES):
+        print(f"W&B: {where}")
+    print(f"The report is {folder / PAGE}; its plots and tables lie beside it.")

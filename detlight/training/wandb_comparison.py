@@ -1,0 +1,67 @@
+"""A comparison as tables and charts, in a W&B run of its own beside the runs that it compares."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detlight.metrics.protocols import PROTOCOLS
+from detlight.reports.comparison import Comparison, numbers, runs, tables, verdicts
+from detlight.reports.plots import SIGMA_MULTIPLES
+from detlight.reports.tables import Table
+from detlight.training.wandb_run import WandbRun, WandbSettings
+
+PREFIX = "comparison/"
+# The title and the two axes of each chart of lines.
+LINES = {
+    "ap_by_threshold": ("AP against IoU threshold", "threshold", "AP"),
+    "ap_by_angle": ("AP against test angle", "angle", "AP"),
+    "calibration": ("Share of edges within a multiple of their sigma", "multiple", "share"),
+}
+
+
+def log_comparison(
+    comparison: Comparison, settings: WandbSettings, folder: Path, run_id: str, examples: Path
+) -> str | None:
+    """Returns where it went, as `WandbRun.where` does."""
+    config = {"variants": {result.name: result.seeds for result in comparison.results}, "angle": comparison.angle}
+    run = WandbRun(settings, folder, run_id, {"comparison": config}, rows=[])
+    picture = examples if settings.log_images and comparison.shown else None
+    run.log_with_media({"step": 0}, lambda: _media(comparison, picture))
+    where = run.where
+    run.close(finished=True)
+    return where
+
+
+def _media(comparison: Comparison, picture: Path | None) -> dict[str, Any]:
+    import wandb
+
+    said = Table("Verdicts", ["verdict"], [[line] for line in (*verdicts(comparison), *comparison.notes)])
+    found = tables(comparison) | {"numbers": numbers(comparison), "runs": runs(comparison), "verdicts": said}
+    media: dict[str, Any] = {
+        name: wandb.Table(list(table.header), [list(row) for row in table.rows]) for name, table in found.items()
+    }
+    means = [[result.name, float(result.samples("AP")[:, 0].mean())] for result in comparison.results]
+    media["ap"] = wandb.plot.bar(wandb.Table(["variant", "AP"], means), "variant", "AP", "Mean AP over seeds")
+    for name, points in _points(comparison).items():
+        title, x, y = LINES[name]
+        media[name] = wandb.plot.line(wandb.Table(["variant", x, y], points), x, y, stroke="variant", title=title)
+    if picture is not None:
+        media["examples"] = wandb.Image(str(picture))
+    return {PREFIX + name: item for name, item in media.items()}
+
+
+def _points(comparison: Comparison) -> dict[str, list[Any]]:
+    """For each of LINES that has any, rows of a variant's name, x, and the mean of y over its seeds."""
+    points: dict[str, list[Any]] = {}
+    for result in comparison.results:
+        curves = {"ap_by_threshold": (PROTOCOLS["coco"].thresholds, [run.by_threshold[0] for run in result.runs])}
+        if len(comparison.angles) > 1:
+            by_angle = [np.array([run.by_angle[angle][0] for angle in comparison.angles]) for run in result.runs]
+            curves["ap_by_angle"] = np.array(comparison.angles), by_angle
+        if result.within_sigmas is not None:
+            curves["calibration"] = SIGMA_MULTIPLES, list(result.within_sigmas)
+        for name, (places, values) in curves.items():
+            pairs = zip(places.round(6).tolist(), np.mean(values, axis=0).tolist(), strict=True)
+            points.setdefault(name, []).extend([result.name, *pair] for pair in pairs)
+    return points
