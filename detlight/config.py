@@ -14,7 +14,8 @@ Config = dict[str, Any]
 _PACKAGE = Path(__file__).parent
 _SHIPPED_IN = (_PACKAGE, _PACKAGE.parent)  # a wheel, a checkout
 _CLASS_NAME = re.compile(r"(\w+\.)*[A-Z]\w*")
-_TEXT_FLAGS = re.compile(r"run_dir|wandb\.(project|entity|group|name)|data\.(train|val|images)")  # 1e-4 may be a name
+# Here 1e-4 or 007 may be a name.
+_TEXT_FLAGS = re.compile(r"run_dir|wandb\.(project|entity|group|name)|data\.(train|val|images|val_images)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -172,7 +173,9 @@ def _parse(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        raise UserError(f"{source}{line}: {error.problem}") from None
+        pasted = isinstance(text, bytes) and "\N{NO-BREAK SPACE}".encode() in text
+        hint = "; the file has no-break spaces, as from a web page, which YAML takes for letters" if pasted else ""
+        raise UserError(f"{source}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source} is not UTF-8 text: {str(error).splitlines()[0]}") from None
 

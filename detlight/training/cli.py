@@ -20,6 +20,8 @@ from detlight.training.module import DetectionModule
 from detlight.training.trainer import Trainer
 from detlight.training.wandb_run import WandbSettings
 
+BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "val_check_interval")
+
 
 class Parts(LightningCLI):
     trainer: Trainer
@@ -28,6 +30,8 @@ class Parts(LightningCLI):
 
     def __init__(self, config: Config) -> None:
         _quieten_lightning()
+        # To Lightning 1 is one batch and 1.0 is all of them, but its parser may turn the first into the second.
+        self.limits = {key: value for key in BATCH_LIMITS if isinstance(value := config["trainer"][key], int | float)}
         try:
             super().__init__(
                 DetectionModule,
@@ -53,7 +57,7 @@ class Parts(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init.trainer
         callbacks = given.callbacks if isinstance(given.callbacks, list) else [given.callbacks]
-        chosen = {
+        chosen = self.limits | {
             "logger": given.logger if given.logger not in (None, True) else False,
             "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
             "enable_progress_bar": False,
@@ -62,9 +66,16 @@ class Parts(LightningCLI):
         }
         if given.accelerator == "auto":
             chosen["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"  # the kernels have no other back end
-        if given.devices == "auto" and (shape := ranks.launched_shape()):
-            chosen["devices"], chosen["num_nodes"] = shape
-        return super().instantiate_trainer(**chosen)  # type: ignore[return-value]
+        if shape := ranks.launched_shape():
+            chosen["devices"] = shape[0] if given.devices == "auto" else given.devices
+            chosen["num_nodes"] = shape[1] if given.num_nodes == 1 else given.num_nodes
+        trainer = super().instantiate_trainer(**chosen)
+        if shape and shape != (trainer.num_devices, trainer.num_nodes):
+            raise UserError(
+                f"the launcher started {shape[0]} processes on each of {shape[1]} nodes, but trainer.devices and"
+                f" trainer.num_nodes ask for {trainer.num_devices} on {trainer.num_nodes}; leave both keys out"
+            )
+        return trainer  # type: ignore[return-value]
 
 
 def _one_line(error: BaseException) -> str:

@@ -35,9 +35,13 @@ def launched_shape() -> tuple[int, int] | None:
     if TorchElasticEnvironment.detect():
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         return devices, int(os.environ["WORLD_SIZE"]) // devices
+    if os.environ.get("SLURM_NTASKS") == "1":
+        os.environ["SLURM_JOB_NAME"] = "interactive"  # Lightning's switch: a lone task starts the other ranks itself
     if SLURMEnvironment.detect():
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
+        if not os.environ.get("SLURM_NTASKS_PER_NODE", "").isdigit():
+            raise UserError("ask SLURM for --nodes and --ntasks-per-node, one task a device, instead of --ntasks")
+        devices = int(os.environ["SLURM_NTASKS_PER_NODE"])
+        return devices, int(os.environ["SLURM_NTASKS"]) // devices
     return None
 
 

@@ -175,5 +175,9 @@ def _git_commit(folder: Path, only_at_top: bool = False) -> str | None:
     """The commit checked out in `folder`, ending in -dirty if tracked files were changed."""
     if shutil.which("git") is None or (only_at_top and not (folder / ".git").exists()):
         return None
-    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip() or None
+    # Unlike `describe --dirty`, these never take git's lock, which a killed run would leave behind.
+    commit, changes = (
+        subprocess.run(["git", "--no-optional-locks", *words], cwd=folder, capture_output=True).stdout.strip()
+        for words in (("rev-parse", "--verify", "HEAD"), ("status", "--porcelain", "--untracked-files=no"))
+    )
+    return commit.decode() + ("-dirty" if changes else "") if commit else None

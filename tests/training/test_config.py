@@ -36,6 +36,7 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     [
         ("model:\n  a: 1\ndata: {}\nmodel:\n  b: 2\n", "line 4: 'model' is given twice"),
         ("a:\n\tb: 1\n", "line 2"),
+        ("a:\N{NO-BREAK SPACE}1\nb: 2\n", "line 2.*no-break spaces"),
         ("- 1\n", "key: value"),
         ("extends: config.yaml\n", "extends itself"),
         ("extends: confg.yaml\n", "Did you mean 'config.yaml'"),
