@@ -28,7 +28,7 @@ CXX_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
 NVCC_FLAGS = ["-O3", "--fmad=false", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"]
 INSTRUCTION_SETS = {"baseline": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]
 
 

@@ -17,8 +17,8 @@ from detlight.data.settings import ImageSize
 from detlight.errors import UserError, did_you_mean
 from detlight.models.checkpoints import read_checkpoint, rebuild
 from detlight.models.compression import compress_head
-from detlight.models.convolution import fix_weights
 from detlight.models.detector import Detector
+from detlight.models.layers import fix_weights
 from detlight.models.settings import PostprocessSettings
 from detlight.structures import Batch
 

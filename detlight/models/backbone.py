@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from detlight.errors import UserError
-from detlight.models.convolution import Conv2d, freeze_norms, use_fast_convolutions
+from detlight.models.layers import Conv2d, freeze_norms, use_fast_convolutions
 from detlight.models.pretrained import create_model
 from detlight.models.settings import BackboneSettings
 from detlight.models.tracing import PROBE_SHAPE, Wiring

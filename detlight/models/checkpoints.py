@@ -86,21 +86,22 @@ def load_initial_weights(detector: Detector, path: str | Path) -> None:
     """Start from a checkpoint. Layers that it lacks stay fresh, as do those whose outputs now mean something else."""
     source = read_checkpoint(path)["detlight"]
     stale = _layers_with_another_meaning(source, detector)
-    own = detector.state_dict()
-    parts = {name.partition(".")[0] for name in source["weights"]} & {name.partition(".")[0] for name in own}
-    weights = {}
-    for name, value in own.items():
+    own, weights = detector.state_dict(), source["weights"]
+    parts = tuple(f"{part}." for part in ("backbone", "rpn", "head") if source[part] and getattr(detector, part))
+
+    def carries_over(name: str) -> bool:
         optional = ".log_variances." in name or ".regressor.loss." in name
-        if (
-            name.partition(".")[0] not in parts
-            or name.startswith(stale)
-            or (optional and name not in source["weights"])
-        ):
-            continue
-        if name not in source["weights"] or source["weights"][name].shape != value.shape:
-            raise UserError(f"model.weights: {path} holds another architecture, in which {name} is missing or resized")
-        weights[name] = source["weights"][name]
-    detector.load_state_dict(weights, strict=False)
+        return (
+            name.startswith(parts)
+            and not name.startswith(stale)
+            and (not optional or (name in own and name in weights))
+        )
+
+    names = sorted(filter(carries_over, own.keys() | weights.keys()))
+    for name in names:
+        if name not in own or name not in weights or own[name].shape != weights[name].shape:
+            raise UserError(f"model.weights: {path} holds another architecture, which differs at {name}")
+    detector.load_state_dict({name: weights[name] for name in names}, strict=False)
     if stale:
         print(f"{path} has other classes or box coding, so these start afresh: {', '.join(stale)}", file=sys.stderr)
 

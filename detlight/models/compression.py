@@ -7,6 +7,7 @@ from torch import nn
 
 from detlight.errors import UserError
 from detlight.models.head import BoxHead
+from detlight.models.layers import Linear
 
 
 @torch.no_grad()
@@ -19,7 +20,7 @@ def compress_head(head: BoxHead, ranks: Sequence[int]) -> None:
         assert isinstance(layer, nn.Linear)
         u, s, vt = torch.linalg.svd(layer.weight, full_matrices=False)
         rank = min(rank, len(s))
-        narrow, widen = nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, layer.out_features)
+        narrow, widen = Linear(layer.in_features, rank, bias=False), Linear(rank, layer.out_features)
         narrow.load_state_dict({"weight": s[:rank, None] * vt[:rank]})
         widen.load_state_dict({"weight": u[:, :rank], "bias": layer.bias})
         head.hidden[number] = nn.Sequential(narrow, widen).to(layer.weight)

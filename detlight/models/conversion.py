@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from detlight.errors import UserError
-from detlight.models.convolution import FrozenNorm
 from detlight.models.detector import Detector
+from detlight.models.layers import FrozenNorm
 from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
 
 # Blocks in each stage, the channels of the first block's second convolution, and whether blocks are bottlenecks.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout
 
-from detlight.models.convolution import Conv2d
+from detlight.models.layers import Conv2d, Linear
 from detlight.models.regression import BoxRegressor, LossReport, at_least_float32, box_yardsticks, output_layer
 from detlight.models.rpn import Regions
 from detlight.models.sampling import sample, take
@@ -36,7 +36,7 @@ class BoxHead(nn.Module):
         self.settings = settings
         self.convs = nn.ModuleList(Conv2d(channels, channels, 3, padding=1) for _ in range(settings.convs))
         widths = [channels * settings.size**2, *settings.hidden]
-        self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+        self.hidden = nn.ModuleList(Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
         self.classifier = output_layer(widths[-1], 1 + classes, std=0.01)
         self.learns_boxes = settings.regressor == "learned"
         width, std = (widths[-1], 0.001) if self.learns_boxes else (widths[0], 0.0)

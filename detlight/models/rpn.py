@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from detlight.errors import UserError
 from detlight.geometry import box_sizes, clip_boxes, frames
 from detlight.models.anchors import Anchors
-from detlight.models.convolution import Conv2d
+from detlight.models.layers import Conv2d
 from detlight.models.regression import BoxRegressor, LossReport, at_least_float32, output_layer
 from detlight.models.sampling import sample, take
 from detlight.models.settings import RPNSettings

@@ -162,6 +162,8 @@ class PostprocessSettings:
     max_detections: int = 100
 
     def __post_init__(self) -> None:
+        if self.nms not in ("hard", "linear", "gaussian"):
+            raise UserError(f"model.postprocess.nms must be hard, linear or gaussian, not {self.nms!r}")
         _require_positive("postprocess", self, "nms_sigma", "voting_sigma", "max_detections")
         _require_fractions("postprocess", self, "score_threshold", "nms_iou")
 

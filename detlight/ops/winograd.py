@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detlight.ops.arguments import kernel
+from detlight.ops.matmul import bmm, is_cpu_float32
 
 INPUT, OUTPUT, FILTER = 6, 4, 3  # the sides of their patches
 CHUNK_VALUES = 2**16  # tiles times channels at a time, so that the transformed values stay in the cache
@@ -35,9 +36,7 @@ def winograd_pays(x: Tensor, weight: Tensor) -> bool:
     """Whether `winograd_conv2d` can stand in for a padded 3x3 convolution of stride 1 here, and is faster."""
     images, _, height, width = x.shape
     return (
-        x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        is_cpu_float32(x, weight)
         and min(weight.shape[:2]) >= FEWEST_CHANNELS
         and min(height, width) >= OUTPUT
         and images * height * width >= FEWEST_PIXELS
@@ -48,9 +47,9 @@ def winograd_pays(x: Tensor, weight: Tensor) -> bool:
 def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`conv2d(x, weight, bias, padding=1)` for a 3x3 float32 `weight`, up to rounding; channels last."""
     output = _new_output(x, weight, bias)
-    inputs, outputs, filters = _cells(x), _cells(output), _filter_planes(weight).mT
+    inputs, outputs, filters = _cells(x), _cells(output), _filter_planes(weight.transpose(0, 1))
     for tiles in _chunks(torch.arange(_tile_count(inputs)), weight):
-        _collect(outputs, OUTPUT, tiles, _spread(inputs, INPUT, tiles).bmm(filters), bias)
+        _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles), filters), bias)
     return output
 
 
@@ -63,10 +62,9 @@ def _backward(gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weig
     for tiles in _chunks(_nonzero_tiles(outputs).nonzero().flatten(), weight):
         planes = _spread(outputs, OUTPUT, tiles)
         if filters is not None:
-            _collect(_cells(x_gradient), INPUT, tiles, planes.bmm(filters), None)
+            _collect(_cells(x_gradient), INPUT, tiles, bmm(planes, filters), None)
         if for_weight:
-            factors = planes.mT, _spread(inputs, INPUT, tiles)
-            filter_gradient = torch.bmm(*factors) if filter_gradient is None else filter_gradient.baddbmm_(*factors)
+            filter_gradient = bmm(planes.mT, _spread(inputs, INPUT, tiles), onto=filter_gradient)
     if filter_gradient is not None:
         _collect(_cells(weight_gradient), FILTER, torch.arange(len(weight)), filter_gradient, None)
     return x_gradient, weight_gradient

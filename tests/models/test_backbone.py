@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from detlight.models.backbone import Backbone
-from detlight.models.convolution import FrozenNorm, fix_weights
+from detlight.models.layers import FrozenNorm, fix_weights
 from detlight.models.settings import BackboneSettings
 
 

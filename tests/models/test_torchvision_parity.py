@@ -43,7 +43,7 @@ def peer_model(name):
     norms = [module for module in model.modules() if isinstance(module, FrozenBatchNorm2d | nn.BatchNorm2d)]
     hooks = [norm.register_forward_pre_hook(fit_statistics) for norm in norms]
     with torch.no_grad():
-        model.eval()([torch.rand(3, 160, 160)])
+        model.eval()(random_lists(SIZES)[0])  # on other images, logits would saturate and tie
         model.roi_heads.box_predictor.cls_score.weight *= 8
         model.roi_heads.box_predictor.bbox_pred.weight *= 4
     for hook in hooks:

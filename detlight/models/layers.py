@@ -1,6 +1,6 @@
-"""A convolution that takes short cuts, and the frozen batch norm that it can absorb.
+"""Layers that take short cuts, and the frozen batch norm that a convolution can absorb.
 
-Both keep the parameters and names of the layers that they replace, so weights and gradients mean the same.
+All keep the parameters and names of the layers that they replace, so weights and gradients mean the same.
 """
 
 from collections.abc import Mapping
@@ -8,9 +8,11 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from detlight.ops.matmul import matmul_pays, mix_channels
 from detlight.ops.winograd import winograd_conv2d, winograd_pays
 
 PLAIN_3X3 = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
+POINTWISE = (1, 1), (0, 0), 1
 
 
 class FrozenNorm(nn.Module):
@@ -49,6 +51,9 @@ class Conv2d(nn.Conv2d):
         geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
         if geometry == PLAIN_3X3 and winograd_pays(x, weight):
             return winograd_conv2d(x, weight, bias)
+        if (self.kernel_size, self.padding, self.groups) == POINTWISE and matmul_pays(x, weight):
+            cells = x if self.stride == (1, 1) else x[..., :: self.stride[0], :: self.stride[1]]
+            return mix_channels(cells, weight.flatten(1), bias, 1)
         return self._conv_forward(x, weight, bias)
 
     def folded(self) -> tuple[Tensor, Tensor | None]:
@@ -56,6 +61,11 @@ class Conv2d(nn.Conv2d):
             return self.weight, self.bias
         scale, shift = self.norms[0].scale_and_shift()
         return self.weight * scale[:, None, None, None], shift if self.bias is None else shift + self.bias * scale
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return mix_channels(x, self.weight, self.bias, -1) if matmul_pays(x, self.weight) else super().forward(x)
 
 
 def fix_weights(model: nn.Module) -> None:

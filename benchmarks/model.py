@@ -1,0 +1,193 @@
+"""The whole detector beside torchvision's: the same ResNet-FPN, weights, inputs and precision, in one process.
+
+python -m benchmarks.model [--device cuda] [--only resnet18]
+"""
+
+import argparse
+import ctypes
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.ops import FrozenBatchNorm2d
+
+from benchmarks.timing import Comparison, compare, format_seconds, print_table
+from detlight.losses import KLLoss
+from detlight.models.conversion import from_torchvision
+from detlight.models.detector import Detector
+from detlight.models.layers import fix_weights
+from detlight.models.postprocess import select_detections
+from detlight.structures import Batch
+
+CLASSES = 80
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Case:
+    backbone: str
+    height: int
+    width: int
+    objects: int
+    device: str
+    images: int = 2
+
+    def __str__(self) -> str:
+        return f"{self.backbone}, {self.images} x {self.width}x{self.height}"
+
+    def peer(self) -> FasterRCNN:
+        """Random weights, scaled so that activations stay moderate and about 2,000 boxes pass the score threshold."""
+        torch.manual_seed(0)
+        model = FasterRCNN(resnet_fpn_backbone(backbone_name=self.backbone, weights=None), CLASSES + 1, self.height)
+        for norm in model.modules():
+            if isinstance(norm, FrozenBatchNorm2d):
+                norm.weight.fill_(0.8)
+        model.roi_heads.box_predictor.cls_score.bias.data[1:3] = 2.5
+        return model.to(self.device)
+
+    def inputs(self) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+        frame = torch.tensor([self.width, self.height])
+        sizes = frame * (0.03 + 0.4 * torch.rand(self.images, self.objects, 1) ** 2)
+        corners = (frame - sizes) * torch.rand_like(sizes)
+        labels = torch.randint(1, CLASSES + 1, (self.objects,))
+        images = torch.randint(256, (self.images, 3, self.height, self.width), dtype=torch.uint8)
+        return list(images), [{"boxes": boxes, "labels": labels} for boxes in torch.cat([corners, corners + sizes], -1)]
+
+    def precision(self) -> torch.autocast:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
+
+    def steps(self, compiled: bool = False) -> tuple[Work, Work]:
+        """Ours and the peer's, each from uint8 images on the host to updated weights."""
+        peer = self.peer()
+        detector, (images, targets) = from_torchvision(peer), self.inputs()
+        loss = torch.compile(detector.loss, fullgraph=True) if compiled else detector.loss
+
+        def peer_terms() -> dict[str, Tensor]:
+            on_device = [{key: value.to(self.device) for key, value in target.items()} for target in targets]
+            return peer([image.to(self.device) / 255 for image in images], on_device)
+
+        def stepper(model: torch.nn.Module, terms: Callable[[], dict[str, Tensor]]) -> Work:
+            optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-7, 0.9, fused=True)
+
+            def step() -> None:
+                with self.precision():
+                    total = sum(terms().values())
+                total.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+            return step
+
+        ours = stepper(detector, lambda: loss(Batch.from_lists(images, targets).to(self.device, non_blocking=True)))
+        return ours, stepper(peer, peer_terms)
+
+    def predictions(self) -> tuple[Work, Work]:
+        peer = self.peer().eval().requires_grad_(False)
+        detector, (images, _) = from_torchvision(peer), self.inputs()
+        fix_weights(detector)
+        return (
+            self.precision()(lambda: detector.predict(Batch.from_lists(images).to(self.device)).to("cpu").to_lists()),
+            self.precision()(lambda: [out["boxes"].cpu() for out in peer([x.to(self.device) / 255 for x in images])]),
+        )
+
+
+class OpCount(TorchDispatchMode):
+    """Counts ops, and those whose value or shape a GPU would have to hand back to the host."""
+
+    WAITING = re.compile(r"_local_scalar_dense|nonzero|masked_select|unique|torchvision\.nms|equal")
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+        with self:
+            work()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        indices = args[1] if op is torch.ops.aten.index.Tensor else ()
+        masked = any(index is not None and index.dtype == torch.bool for index in indices)
+        self.counts.update(ops=1, waits=int(masked or bool(self.WAITING.search(str(op)))))
+        return op(*args, **kwargs or {})
+
+
+def peak_megabytes(work: Work, device: str) -> float:
+    """How far memory rises during `work`. On the CPU that is the resident size, which needs Linux."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    work()
+    return (peak() - before) * 1024 / 1e6
+
+
+def refinement_cost(case: Case, wait: Work) -> str:
+    """What soft-NMS and voting add, timed alone since it is smaller than the noise of a whole prediction."""
+    source = from_torchvision(case.peer())
+    head = replace(source.head.settings, box_loss=KLLoss())
+    detector = Detector(source.classes, source.backbone.settings, source.rpn.settings, head).to(case.device).eval()
+    detector.load_state_dict(source.state_dict(), strict=False)
+    fix_weights(detector)
+    batch = Batch.from_lists(case.inputs()[0]).to(case.device)
+    features = detector.features(batch)
+    regions = detector.rpn.propose(features, batch, for_training=False)
+    candidates = detector.head.candidates(detector.region_maps(features, regions), regions, regress=True)
+
+    def select(**changes: object) -> Work:
+        return lambda: select_detections(candidates, batch, replace(detector.postprocess, **changes))
+
+    parts = compare("", select(nms="gaussian", voting=True), select(), wait=wait)
+    whole = statistics.median(compare("", lambda: detector.predict(batch), select(), rounds=3, wait=wait).ours)
+    added = statistics.median(parts.ours) - statistics.median(parts.peer)
+    eligible = int((candidates.scores > detector.postprocess.score_threshold).sum())
+    return f"{case}: soft-NMS and voting on {eligible:,} boxes add {format_seconds(added)}, {added / whole:.2%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", choices=("resnet18", "resnet50"))
+    arguments = parser.parse_args()
+    device, on_gpu = arguments.device, arguments.device == "cuda"
+    wait = torch.cuda.synchronize if on_gpu else lambda: None
+    backbones = [arguments.only] if arguments.only else ["resnet18", "resnet50"]
+    cases = [Case(name, *shape, device) for name in backbones for shape in ((320, 427, 3), (800, 1067, 100))]
+    notes = ["| Step | Peak MB | torchvision | Ops | torchvision | Waits | torchvision |\n|---" + "|--:" * 6 + "|"]
+
+    def rows() -> Iterator[Comparison]:
+        rounds = 20 if on_gpu else 3
+        for case in cases + [replace(cases[-1], images=8)] * on_gpu:
+            name, steps = f"{case}, {case.objects} objects each", case.steps()
+            yield compare(f"Training step, {name}", *steps, rounds=rounds, wait=wait)
+            counts: list[Counter[str]] = []
+            peaks = [
+                peak_megabytes(lambda step=step, to=counts: to.append(OpCount(step).counts), device) for step in steps
+            ]
+            figures = [*peaks, *(count[key] for key in ("ops", "waits") for count in counts)]
+            notes.append(f"| {name} | " + " | ".join(f"{figure:,.0f}" for figure in figures) + " |")
+            if on_gpu and case.height == 800:
+                torch.compiler.reset()
+                yield compare(f"Compiled step, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
+        for case in (replace(case, images=1) for case in cases):
+            yield compare(f"Inference, {case}", *case.predictions(), rounds=max(5, rounds), wait=wait)
+
+    print_table(rows())
+    print("", *notes, "", *(refinement_cost(replace(case, images=1), wait) for case in cases[:2]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
