@@ -87,6 +87,10 @@ class Replay:
 
 @pytest.mark.parametrize(("name", "counts"), [("resnet18", (5, 0)), ("resnet50", (4, 7))])
 def test_same_losses_and_gradients(name, counts, monkeypatch):
+    # Rounding flips a few ReLUs, which would hide any error below some percent: both models get a smooth one.
+    for owner in (torch.Tensor, torch.nn.functional):
+        for relu in ("relu", "relu_"):
+            monkeypatch.setattr(owner, relu, lambda x, inplace=False: torch.nn.functional.silu(x))
     peer = peer_model(name).train()
     detector = detlight.from_torchvision(peer)
     images, targets = random_lists(SIZES, counts)
@@ -108,8 +112,7 @@ def test_same_losses_and_gradients(name, counts, monkeypatch):
     trained = {key: value for key, value in detector.named_parameters() if value.requires_grad}
     assert len(trained) == sum(parameter.requires_grad for parameter in peer.parameters())
     for key, parameter in trained.items():
-        # Rounding flips a few ReLUs, whichever way a convolution is computed.
-        assert (parameter.grad - converted[key]).norm() <= 5e-3 * converted[key].norm(), key
+        assert (parameter.grad - converted[key]).norm() <= 5e-4 * converted[key].norm(), key
 
 
 def test_other_backbones_are_refused():
