@@ -96,6 +96,14 @@ class Annotations:
         """[N] each object's image."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
+    def first_images(self, count: int) -> Self:
+        if count >= len(self):
+            return self
+        kept = self.keep_objects(self.image_indices < count)
+        columns = {name: getattr(self, name) for name in ("image_ids", "files", "sizes", "ignore_exif", "angles")}
+        shortened = {name: column[:count] for name, column in columns.items() if column is not None}
+        return replace(kept, offsets=kept.offsets[: count + 1], **shortened)
+
     def keep_objects(self, keep: NDArray[np.bool_]) -> Self:
         if keep.all():
             return self

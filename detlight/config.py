@@ -158,7 +158,7 @@ def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[Config]:
     """What `path` extends, depth first, and then its own keys."""
     if path in extended_by:
         raise UserError(f"{path} extends itself: {' -> '.join(file.name for file in (*extended_by, path))}")
-    content = _parse(path.read_bytes(), str(path))
+    content = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict | None):
         raise UserError(f"{path}: expected lines of `key: value`")
     layer = _tidy(content or {})
@@ -168,7 +168,7 @@ def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[Config]:
     yield layer
 
 
-def _parse(text: str | bytes, source: str) -> Any:
+def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -182,10 +182,10 @@ def _parse(text: str | bytes, source: str) -> Any:
 
 def _flag_value(key: str, text: str) -> Any:
     if text.startswith(("[", "{")) or text == "null":
-        return _parse(text, f"--{key}")
+        return parse_yaml(text, f"--{key}")
     if _TEXT_FLAGS.fullmatch(key):
         return text
-    value = _parse(text, f"--{key}") if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
+    value = parse_yaml(text, f"--{key}") if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
     return value if isinstance(value, int | float) else text
 
 

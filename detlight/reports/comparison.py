@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlight.annotations import Annotations, DetectionTable
+from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.statistics import Difference, Samples, difference
 from detlight.reports.tables import Table
 
+Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
 METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")
+THRESHOLDS = {f"AP{100 * each:.0f}": round(each, 2) for each in PROTOCOLS["coco"].thresholds.tolist()}
 # What every run logs on the same scale, whatever its loss.
 YARDSTICKS = {
     "val/AP": "Validation AP",
@@ -28,9 +31,7 @@ class Measured:
     """One run."""
 
     seed: int
-    by_threshold: NDArray[np.float64]  # [samples, thresholds] AP
-    metrics: dict[str, NDArray[np.float64]]  # [samples] each of METRICS
-    by_angle: dict[float, NDArray[np.float64]]  # [samples] AP
+    figures: dict[Quantity, NDArray[np.float64]]  # [samples]
     curves: dict[str, dict[int, float]]  # the YARDSTICKS by step
     within_sigmas: NDArray[np.float64] | None  # at each of SIGMA_MULTIPLES
     shown: DetectionTable  # on the comparison's `shown` images
@@ -43,6 +44,7 @@ class Result:
     name: str
     runs: list[Measured]  # by rising seed
     changes: dict[str, tuple[Any, Any]]  # the baseline's value and its own, for each key in which they differ
+    source: str | None = None  # the variant whose weights it tests in another way
 
     @property
     def seeds(self) -> list[int]:
@@ -54,9 +56,12 @@ class Result:
         shares = [run.within_sigmas for run in self.runs if run.within_sigmas is not None]
         return np.stack(shares) if shares else None
 
-    def samples(self, figure: str | float) -> Samples:
-        """Of one of METRICS, or of AP at an angle."""
-        return np.stack([run.metrics[figure] if isinstance(figure, str) else run.by_angle[figure] for run in self.runs])
+    def samples(self, figure: Quantity) -> Samples:
+        return np.stack([run.figures[figure] for run in self.runs])
+
+    def values(self, figure: Quantity) -> NDArray[np.float64]:
+        """[runs] on the test set as it is."""
+        return self.samples(figure)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,14 @@ class Comparison:
         turned = f", turned by {self.angle:g}°" if self.angle else ""
         return f"Final weights on {self.images:,} images of {self.data}{turned}."
 
-    def against_baseline(self, samples: Samples, baseline: Samples, result: Result) -> Difference:
-        return difference(samples, baseline, result.seeds == self.results[0].seeds, self.images)
+    def difference(self, result: Result, figure: Quantity, other: Result | None = None) -> Difference:
+        """From the baseline, or from `other`."""
+        other = other or self.results[0]
+        return difference(result.samples(figure), other.samples(figure), result.seeds == other.seeds, self.images)
 
-    def difference(self, result: Result, figure: str | float) -> Difference:
-        return self.against_baseline(result.samples(figure), self.results[0].samples(figure), result)
+    def reuses(self) -> list[tuple[Result, Result]]:
+        """Each test-time variant with the one whose weights it has, unless that is the baseline."""
+        return [(each, other) for each in self.results[1:] for other in self.results[1:] if each.source == other.name]
 
 
 def tables(comparison: Comparison) -> dict[str, Table]:
@@ -91,7 +99,7 @@ def tables(comparison: Comparison) -> dict[str, Table]:
 
     def scores(title: str, figures: dict[str, Any]) -> Table:
         rows = [
-            [each.name, len(each.runs), *(_spread(each.samples(figure)[:, 0]) for figure in figures.values())]
+            [each.name, len(each.runs), *(_spread(each.values(figure)) for figure in figures.values())]
             for each in comparison.results
         ]
         return Table(title, ["variant", "seeds", *figures], rows)
@@ -108,6 +116,12 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         "scores": scores(f"Scores {spread}", metrics),
         "differences": differences(f"Differences {change}", metrics),
     }
+    reuses = [
+        [each.name, other.name, *(_interval(comparison.difference(each, name, other)) for name in METRICS)]
+        for each, other in comparison.reuses()
+    ]
+    title = "Differences made at test time, on the same weights, with 95% intervals"
+    found["test_time"] = Table(title, ["variant", "against", *METRICS], reuses, labels=2)
     if len(angles) > 1:
         found["angles"] = scores(f"AP by test angle {spread}", angles)
         found["angle_differences"] = differences(f"Differences in AP by test angle {change}", angles)
@@ -118,12 +132,12 @@ def tables(comparison: Comparison) -> dict[str, Table]:
 
 def numbers(comparison: Comparison) -> Table:
     """Every figure unrounded and as a fraction, one to a row."""
-    figures: list[tuple[str, float, str | float]] = [(name, comparison.angle, name) for name in METRICS]
+    figures: list[tuple[str, float, Quantity]] = [(name, comparison.angle, name) for name in METRICS]
     figures += [("AP", angle, angle) for angle in comparison.angles if angle != comparison.angle]
     rows = []
     for result in comparison.results:
         for metric, angle, figure in figures:
-            values = result.samples(figure)[:, 0]
+            values = result.values(figure)
             own = [result.name, metric, angle, len(values), float(values.mean()), _deviation(values)]
             is_baseline = result is comparison.results[0]
             change = [None] * 5 if is_baseline else vars(comparison.difference(result, figure)).values()
@@ -134,7 +148,7 @@ def numbers(comparison: Comparison) -> Table:
 
 def runs(comparison: Comparison) -> Table:
     rows = [
-        [result.name, run.seed, *(float(run.metrics[name][0]) for name in METRICS)]
+        [result.name, run.seed, *(float(run.figures[name][0]) for name in METRICS)]
         for result in comparison.results
         for run in result.runs
     ]
@@ -142,12 +156,17 @@ def runs(comparison: Comparison) -> Table:
 
 
 def verdicts(comparison: Comparison) -> list[str]:
-    """A sentence or two on each variant's AP."""
-    return [_verdict(comparison, result) for result in comparison.results[1:]]
+    """On each variant's AP: against the baseline, against the same weights, and at the widest test angle."""
+    baseline, *others = comparison.results
+    pairs = [*((result, baseline) for result in others), *comparison.reuses()]
+    lines = [_verdict(each.name, other.name, comparison.difference(each, "AP", other)) for each, other in pairs]
+    if (widest := max(comparison.angles, key=abs)) != comparison.angle:
+        changes = {each.name: comparison.difference(each, widest) for each in others}
+        lines += [f"At {widest:g}°: {_verdict(name, baseline.name, change)}" for name, change in changes.items()]
+    return lines
 
 
-def _verdict(comparison: Comparison, result: Result) -> str:
-    name, baseline, change = result.name, comparison.results[0].name, comparison.difference(result, "AP")
+def _verdict(name: str, baseline: str, change: Difference) -> str:
     interval = f"{_points(change.low)} to {_points(change.high)}"
     if change.seed_error is None:
         return (

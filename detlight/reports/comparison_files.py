@@ -34,7 +34,8 @@ PLOTS = {
     "training.png": (
         plots.plot_training,
         "Training curves",
-        f"Losses have different scales, so these are yardsticks that all share. {SEEDS}",
+        f"Losses have different scales, so these are yardsticks that all share. {SEEDS} "
+        "Boxes look best at the very start, while most positive regions are still the true boxes themselves.",
     ),
     "calibration.png": (
         plots.plot_calibrations,
@@ -44,8 +45,7 @@ PLOTS = {
     EXAMPLES: (
         plots.plot_examples,
         "The same images, side by side",
-        "Each variant's first seed, with as many of its best detections as the image has objects. "
-        "A band reaches two sigmas to either side of an edge.",
+        "Each variant's first seed, with as many of its best detections as the image has objects.",
     ),
 }
 FILES = (PAGE, "comparison.md", "comparison.tex", "comparison.csv", "runs.csv", *PLOTS)

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import color_sequences
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from detlight.data.images import load_image, resize_image
-from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.comparison import METRICS, YARDSTICKS, Comparison, Result
-from detlight.reports.drawing import draw_boxes
+from detlight.reports.comparison import METRICS, THRESHOLDS, YARDSTICKS, Comparison, Result
 from detlight.reports.fonts import font_for
 from detlight.reports.plots import SIGMA_MULTIPLES, frame_calibration, shorten, show_names
 from detlight.reports.statistics import Difference
@@ -21,6 +22,7 @@ from detlight.reports.statistics import Difference
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The markers also survive printing in grey.
 COLORS = ("#333333", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP<X>*h"
+CLASS_COLORS = ("#FF2020", "#00B0FF", "#00D040", "#FFC000", "#FF40FF", *color_sequences["tab20"][::-1])
 WIDTH = 9.0  # inches
 NAME_LENGTH = 44
 PICTURE_SIDE = 480  # pixels
@@ -51,24 +53,23 @@ def plot_differences(comparison: Comparison) -> Figure:
 
 
 def plot_thresholds(comparison: Comparison) -> Figure:
-    samples = [np.stack([run.by_threshold for run in result.runs]) for result in comparison.results]
-    return _against(comparison, PROTOCOLS["coco"].thresholds, samples, "IoU threshold")
+    return _against(comparison, list(THRESHOLDS), np.array([*THRESHOLDS.values()]), "IoU threshold")
 
 
 def plot_angles(comparison: Comparison) -> Figure:
-    samples = [np.dstack([result.samples(angle) for angle in comparison.angles]) for result in comparison.results]
-    return _against(comparison, np.array(comparison.angles), samples, "Rotation of the test images (degrees)")
+    return _against(comparison, comparison.angles, np.array(comparison.angles), "Rotation of the test images (degrees)")
 
 
-def _against(comparison: Comparison, places: np.ndarray, samples: list[np.ndarray], label: str) -> Figure:
+def _against(comparison: Comparison, keys: Sequence[str | float], places: np.ndarray, label: str) -> Figure:
     """AP at each place, and beside it the difference, which is often too small to see there."""
     figure = Figure(figsize=(WIDTH, 4.0), layout="constrained")
-    panels = figure.subplots(1, min(2, len(samples)), squeeze=False)[0]
-    shifts = np.diff(places).min() * 0.5 * (np.arange(len(samples)) / len(samples) - 0.5)
-    for index, (result, own) in enumerate(zip(comparison.results, samples, strict=True)):
-        _draw_seeds(panels[0], places, 100 * own[:, 0], index)
+    count = len(comparison.results)
+    panels = figure.subplots(1, min(2, count), squeeze=False)[0]
+    shifts = np.diff(places).min() * min(0.6, 0.08 * count) * (np.arange(count) / count - 0.5)
+    for index, result in enumerate(comparison.results):
+        _draw_seeds(panels[0], places, 100 * np.column_stack([result.values(key) for key in keys]), index)
         if index:
-            changes = [comparison.against_baseline(own[..., i], samples[0][..., i], result) for i in range(len(places))]
+            changes = [comparison.difference(result, key) for key in keys]
             means = [100 * change.mean for change in changes]
             panels[1].errorbar(places + shifts[index], means, _margins(changes), elinewidth=0.8, **_style(index))
     panels[0].set(ylabel="AP (points)")
@@ -80,7 +81,7 @@ def _against(comparison: Comparison, places: np.ndarray, samples: list[np.ndarra
     for axes in panels:
         axes.set(xlabel=label, xticks=places[:: 1 + len(places) // 10])
         axes.grid(alpha=0.3)
-    _add_legend(figure, comparison, comparison.results)
+    _name_variants(figure, comparison, comparison.results)
     return figure
 
 
@@ -99,7 +100,7 @@ def plot_training(comparison: Comparison) -> Figure:
         axes.grid(alpha=0.3)
     for axes in figure.axes[3:]:
         axes.set(xlabel="Optimiser step")
-    _add_legend(figure, comparison, [result for result in comparison.results if result.runs[0].curves])
+    _name_variants(figure, comparison, [result for result in comparison.results if result.runs[0].curves])
     return figure
 
 
@@ -111,32 +112,33 @@ def plot_calibrations(comparison: Comparison) -> Figure:
             _draw_seeds(axes, SIGMA_MULTIPLES, result.within_sigmas, index)
     frame_calibration(axes, "Sigma calibration")
     axes.legend(loc="lower right", frameon=False)
-    _add_legend(figure, comparison, [result for result in comparison.results if result.within_sigmas is not None])
+    _name_variants(figure, comparison, [result for result in comparison.results if result.within_sigmas is not None])
     return figure
 
 
 def plot_examples(comparison: Comparison) -> Figure:
     """A column for each image; the truth on top, and then a row for each variant's first seed."""
     truth, results = comparison.truth, comparison.results
+    tables: list[Any] = [truth, *(result.runs[0].shown for result in results)]
     shapes = truth.sizes[comparison.shown, 1] / truth.sizes[comparison.shown, 0]
     height = min((WIDTH - 0.6) / shapes.sum(), 3.0)
-    figure = Figure(figsize=(height * shapes.sum() + 0.6, (height + 0.03) * (1 + len(results))), layout="compressed")
-    grid = figure.subplots(1 + len(results), len(shapes), squeeze=False, width_ratios=shapes)
+    figure = Figure(figsize=(WIDTH, (height + 0.03) * len(tables) + 0.4), layout="compressed")
+    grid = figure.subplots(len(tables), len(shapes), squeeze=False, width_ratios=shapes)
+    colors: dict[int, Any] = {}
     for column, index in zip(grid.T, comparison.shown, strict=True):
         image = resize_image(load_image(truth, index), PICTURE_SIDE, PICTURE_SIDE)
-        scale = image.shape[1] / truth.sizes[index, 1]
-        objects = truth.rows(index)
-        layers: list[tuple[Any, ...]] = [(truth.boxes[objects], truth.class_indices[objects], None)]
-        for table in (result.runs[0].shown for result in results):
+        bottom, right = truth.sizes[index]
+        for axes, table in zip(column, tables, strict=True):
+            axes.imshow(image, extent=(0, right, bottom, 0))
             rows = table.image_indices == index
-            sigmas = None if table.sigmas is None else scale * table.sigmas[rows]
-            layers.append((table.boxes[rows], table.class_indices[rows], sigmas))
-        for axes, (boxes, classes, sigmas) in zip(column, layers, strict=True):
-            names = [truth.classes[each] for each in classes]
-            axes.imshow(draw_boxes(image, scale * boxes, names, sigmas=sigmas))
-            axes.set(xticks=[], yticks=[], frame_on=False)
+            for (x1, y1, x2, y2), label in zip(table.boxes[rows], table.class_indices[rows].tolist(), strict=True):
+                color = colors.setdefault(label, CLASS_COLORS[len(colors) % len(CLASS_COLORS)])
+                axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, edgecolor=color, linewidth=0.9))
+            axes.set(xticks=[], yticks=[], xlim=(0, right), ylim=(bottom, 0), frame_on=False)
     for axes, name in zip(grid[:, 0], ["Truth", *(result.name for result in results)], strict=True):
         _write(axes.set_ylabel("", fontsize=9), name, max(12, int(13 * height)))
+    keys = [Rectangle((0, 0), 1, 1, fill=False, edgecolor=color, linewidth=1.5) for color in colors.values()]
+    _add_legend(figure, keys, [truth.classes[label] for label in colors])
     return figure
 
 
@@ -165,11 +167,16 @@ def _intervals(comparison: Comparison) -> str:
     return "95% intervals" + (" (test images only)" if one_seed else "")
 
 
-def _add_legend(figure: Figure, comparison: Comparison, shown: Sequence[Result]) -> None:
+def _name_variants(figure: Figure, comparison: Comparison, shown: Sequence[Result]) -> None:
     order = [result.name for result in comparison.results]
-    names = [shorten(result.name, NAME_LENGTH) for result in shown]
-    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.072 * max(map(len, names)))))
-    handles = [Line2D([], [], **_style(order.index(result.name))) for result in shown]
+    names = [result.name for result in shown]
+    _add_legend(figure, [Line2D([], [], **_style(order.index(name))) for name in names], names)
+
+
+def _add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    names = [shorten(name, NAME_LENGTH) for name in names]
+    inches = [0.7 + 0.072 * len(name) for name in names]
+    columns = len(names) if sum(inches) < figure.get_figwidth() else max(1, int(figure.get_figwidth() / max(inches)))
     legend = figure.legend(handles, [""] * len(names), loc="outside lower center", ncols=columns, fontsize=9)
     legend.set_frame_on(False)
     show_names(legend.get_texts(), names)

@@ -58,7 +58,7 @@ class Table:
 
 
 def show(cell: Cell) -> str:
-    """Fractions get three decimals and None a dash. Control characters, which a terminal would obey, are spelled out."""
+    """Fractions get three decimals and None a dash. Control characters, which terminals obey, are spelled out."""
     if isinstance(cell, str):
         return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cell)
     return "-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else f"{cell:,}"

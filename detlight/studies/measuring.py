@@ -19,8 +19,7 @@ from detlight.errors import UserError
 from detlight.metrics.calibration import edge_errors
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
-from detlight.metrics.scoring import NAMED_THRESHOLDS
-from detlight.reports.comparison import YARDSTICKS, Comparison, Measured, Result
+from detlight.reports.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
 from detlight.reports.plots import shares_within
 from detlight.reports.statistics import draw_images, resample_ap
 from detlight.studies.runs import Found, Run, last_stage
@@ -44,7 +43,7 @@ class _Test:
 
 
 def measure(
-    found: Found, angle: float = 0, truth: Sequence[str] = (), images: str | None = None, pictures: bool = True
+    found: Found, angle: float = 0.0, truth: Sequence[str] = (), images: str | None = None, pictures: bool = True
 ) -> Comparison:
     """`truth` and `images` say where the validation data is, if not where the runs' configs say."""
     runs, notes = [run for variant in found.variants.values() for run in variant], list(found.notes)
@@ -58,7 +57,7 @@ def measure(
     _refuse_other_data(runs, annotations, moved=bool(truth))
 
     count = runs[0].results["images"]  # trainer.limit_val_batches leaves out the last ones
-    annotations = annotations.keep_objects(annotations.image_indices < count)
+    annotations = annotations.first_images(count)
     angles = sorted(set.intersection(*(run.angles() for run in runs), *filter(None, [found.angles])))
     if angle not in angles:
         raise UserError(f"--angle {angle:g}: all runs were tested only at {', '.join(f'{each:g}' for each in angles)}")
@@ -68,13 +67,13 @@ def measure(
     test = _Test(
         {each: rotated_test_set(annotations, each) if each else annotations for each in angles},
         angle,
-        np.pad(draw_images(count, SAMPLES), ((0, 0), (0, len(annotations) - count))),
+        draw_images(count, SAMPLES),
         shown.tolist() if pictures else [],
     )
     with ThreadPoolExecutor(THREADS) as pool:  # the evaluator's loops release the GIL
         measured = pool.map(lambda run: _measure_run(run, test), runs)
         results = [
-            Result(name, [next(measured) for _ in variant], _changes(runs[0], variant[0]))
+            Result(name, [next(measured) for _ in variant], _changes(runs[0], variant[0]), _source(variant, found))
             for name, variant in found.variants.items()
         ]
     names = [source] if isinstance(source, str) else source
@@ -83,24 +82,24 @@ def measure(
 
 
 def _measure_run(run: Run, test: _Test) -> Measured:
-    by_angle = {}
+    figures: dict[Quantity, NDArray[np.float64]] = {}
     for angle in sorted(test.truths, key=lambda angle: angle == test.angle):  # the main one last, to go on with
         table, matches = _match(run, test.truths[angle], angle)
         by_threshold = resample_ap(matches, test.image_counts)
-        by_angle[angle] = by_threshold.mean(axis=1)
+        figures[angle] = by_threshold.mean(axis=1)
         stored = read_json(run.at(angle).results, dict, "a JSON object")["AP"]
-        if not abs(by_angle[angle][0] - stored) < AP_TOLERANCE:
+        if not abs(figures[angle][0] - stored) < AP_TOLERANCE:
             raise UserError(
                 f"{run.at(angle).path} was scored on different data: its AP was {stored:.5f}, "
-                f"and on the validation data as it is now it is {by_angle[angle][0]:.5f}"
+                f"and on the validation data as it is now it is {figures[angle][0]:.5f}"
             )
-    metrics = {"AP": by_angle[test.angle]}
-    metrics |= {f"AP{each}": by_threshold[:, abs(COCO.thresholds - each / 100).argmin()] for each in NAMED_THRESHOLDS}
-    metrics["GIoU AP"] = resample_ap(match(matches.annotations, table, COCO, "giou"), test.image_counts).mean(axis=1)
+    figures["AP"] = figures[test.angle]
+    figures.update(zip(THRESHOLDS, by_threshold.T, strict=True))
+    figures["GIoU AP"] = resample_ap(match(matches.annotations, table, COCO, "giou"), test.image_counts).mean(axis=1)
     errors, sigmas = edge_errors(matches, table)
     within = shares_within(errors, sigmas) if errors.size else None
     shown = _best_detections(table, matches.annotations, test.truths[test.angle], test.shown)
-    return Measured(run.seed, by_threshold, metrics, by_angle, _curves(run), within, shown)
+    return Measured(run.seed, figures, _curves(run), within, shown)
 
 
 def _match(run: Run, truth: Annotations, angle: float) -> tuple[DetectionTable, Matches]:
@@ -165,6 +164,13 @@ def _changes(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
     if checksums[0] != checksums[1] and "data.train" not in changes:
         changes["checksum of data.train"] = checksums
     return changes
+
+
+def _source(runs: Sequence[Run], found: Found) -> str | None:
+    trained = {run.trained.path for run in runs if run.trained is not run.folder}
+    return next(
+        (name for name, others in found.variants.items() if trained & {run.folder.path for run in others}), None
+    )
 
 
 def _notes(found: Found, angles: Sequence[float], images: int) -> list[str]:

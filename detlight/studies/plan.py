@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detlight.config import Config, _parse, find_config, merge, parse_flags, read_config
+from detlight.config import Config, find_config, merge, parse_flags, parse_yaml, read_config
 from detlight.errors import UserError, did_you_mean
 from detlight.storage import write_text
 
@@ -87,7 +87,7 @@ def angle_folder(run: Path, degrees: float) -> Path:
 def read_study(file: str | Path, flags: Sequence[str] = ()) -> Study:
     """From weakest to strongest: `base`, `common`, the flags, a variant's own keys."""
     path = find_config(file)
-    given = _parse(path.read_bytes(), str(path))
+    given = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(given, dict) or not {"base", "variants"} & given.keys():
         raise UserError(f"{path} is not a study: it needs `base`, `seeds` and `variants`. See docs/comparing.md.")
     for key in given.keys() - KEYS:

@@ -52,12 +52,12 @@ def wandb_settings(found: Found, mode: Any = None) -> WandbSettings:
 
 
 def report(comparison: Comparison, folder: Path, settings: WandbSettings) -> None:
+    write_files(folder, comparison)
     found = tables(comparison)
-    for name in sorted(found, key=lambda name: name != "changes"):  # the figures are what stays on the screen
+    for name in sorted(found, key=lambda name: name != "changes"):  # the figures stay on the screen
         found[name].print()
     for line in (comparison.scope, *comparison.notes, "", *verdicts(comparison), ""):
         print(show(line), flush=True)
-    write_files(folder, comparison)
     # The same figures are the same W&B run, however often they are compared.
     run_id = uuid.uuid5(uuid.NAMESPACE_URL, ascii([folder.resolve(), found])).hex[:12]
     if where := log_comparison(comparison, settings, folder, run_id, folder / EXAMPLES):

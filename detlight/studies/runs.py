@@ -136,7 +136,7 @@ def _add_study(found: Found, folder: Path, alone: bool) -> None:
 
 
 def _group(runs: Sequence[Run]) -> list[list[Run]]:
-    """Runs that differ only in their seed are one variant. A seed met again, as after editing a loss, starts another."""
+    """Runs that differ only in their seed are one variant. A repeated seed, as after an edit, starts another."""
     groups: list[list[Run]] = []
     for run in runs:
         fitting = [

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -24,7 +25,7 @@ from detlight.studies.launch import Survey
 from detlight.studies.plan import Study, Task, angle_folder
 from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of
 from detlight.training import signals
-from detlight.training.datamodule import _first_images
+from detlight.training.cli import Parts
 from detlight.training.experiment import run_experiment
 from detlight.training.run_folder import RunFolder, write_json
 from detlight.training.stages import resolve, stage_configs
@@ -32,24 +33,37 @@ from detlight.training.stages import resolve, stage_configs
 
 def survey(study: Study) -> Survey:
     """Find what is left to do, and raise whatever can be known to fail before any training."""
-    done, devices, on_cpu, turned = [], 1, True, set()
-    for task in study.tasks():
-        try:
-            config = resolve(task.config)
-            last = last_stage(config)
-            devices = max(devices, _devices(config))
-            on_cpu &= config["trainer"]["accelerator"] == "cpu"
-            if last["data"]["val"] is None or last["model"]["head"] is None:
-                raise UserError("a study compares detections, so it needs data.val and model.head")
-            for switches in task.tests.values():
-                resolve(_with_switches(last, switches), check_paths=False)
-            done.append(_is_trained(task, config) and not any(_open_tests(task)))
-            if task.angles and not done[-1] and (source := str(last["data"]["val"])) not in turned:
-                rotated_test_set(_read_val(last), task.angles[0])
+    configs, done, turned = [], [], set()
+    for variant in study.variants:
+        with _blamed_on(variant.name):
+            configs.append(config := last_stage(resolve(variant.config)))
+            _check(config, variant.switches)
+            if study.angles and (source := str(config["data"]["val"])) not in turned:
+                rotated_test_set(_read_val(config), study.angles[0])
                 turned.add(source)
-        except UserError as error:
-            raise UserError(f"variant {task.variant!r}: {error}") from None
-    return Survey(done, devices, 0 if on_cpu else torch.cuda.device_count())
+    for task in study.tasks():
+        with _blamed_on(task.variant):
+            done.append(_is_trained(task, resolve(task.config)) and not any(_open_tests(task)))
+    on_cpu = all(config["trainer"]["accelerator"] == "cpu" for config in configs)
+    return Survey(done, max(map(_devices, configs)), 0 if on_cpu else torch.cuda.device_count())
+
+
+@contextmanager
+def _blamed_on(variant: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"variant {variant!r}: {error}") from None
+
+
+def _check(config: Config, switches: Config) -> None:
+    if config["data"]["val"] is None or config["model"]["head"] is None:
+        raise UserError("a study compares detections, so it needs data.val and model.head")
+    if switches:  # these would otherwise fail only after a whole training
+        tested = resolve(merge(_with_switches(config, switches), {"trainer": {"devices": 1}}), check_paths=False)
+        _, _, head, postprocess = Parts(tested).model.architecture
+        if postprocess.voting and not (head and head.box_loss and head.box_loss.needs_variance):
+            raise UserError("voting needs `from` to name a variant that learns variances, as with KLLoss")
 
 
 def carry_out(task: Task) -> int:
@@ -64,7 +78,7 @@ def carry_out(task: Task) -> int:
         predictor = load(trained.last, "cpu" if config["trainer"]["accelerator"] == "cpu" else None, **switches)
         if truth is None:
             scored = json.loads(trained.results.read_bytes())["images"]
-            truth = _first_images(align_classes(_read_val(last), predictor.classes), scored)
+            truth = align_classes(_read_val(last), predictor.classes).first_images(scored)
         annotations = rotated_test_set(truth, angle) if angle else truth
         table = detect_data_set(predictor, annotations)
         target = RunFolder(angle_folder(folder, angle))

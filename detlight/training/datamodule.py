@@ -4,7 +4,6 @@ import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -127,8 +126,8 @@ class DetectionData(LightningDataModule):
             return []
         # A limit shortens the data set itself, or the images left out would count as misses.
         limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 1.0
-        self.val = _first_images(
-            self.val, limit * self.val_batch_size if isinstance(limit, int) else math.ceil(limit * len(self.val))
+        self.val = self.val.first_images(
+            limit * self.val_batch_size if isinstance(limit, int) else math.ceil(limit * len(self.val))
         )
         batches = evaluation_batches(self.val, self.size, self.val_batch_size)
         share = batches[ranks.rank() :: ranks.count()]
@@ -187,14 +186,6 @@ def choose_accumulation(batch_size: int, devices: int, most_per_device: int, at_
 
 def _keys(batches: Sequence[Sequence[int]]) -> list[list[Key]]:
     return [[(0, int(index)) for index in batch] for batch in batches]
-
-
-def _first_images(annotations: Annotations, count: int) -> Annotations:
-    if count >= len(annotations):
-        return annotations
-    kept = {"offsets": count + 1} | dict.fromkeys(("image_ids", "files", "sizes"), count)
-    kept |= dict.fromkeys(("boxes", "class_indices", "areas", "crowd", "difficult"), annotations.offsets[count])
-    return replace(annotations, **{name: getattr(annotations, name)[:length] for name, length in kept.items()})
 
 
 def _checksum(annotations: Annotations) -> int:

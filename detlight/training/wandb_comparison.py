@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.comparison import Comparison, numbers, runs, tables, verdicts
+from detlight.reports.comparison import THRESHOLDS, Comparison, numbers, runs, tables, verdicts
 from detlight.reports.plots import SIGMA_MULTIPLES
 from detlight.reports.tables import Table
 from detlight.training.wandb_run import WandbRun, WandbSettings
@@ -41,7 +38,7 @@ def _media(comparison: Comparison, picture: Path | None) -> dict[str, Any]:
     media: dict[str, Any] = {
         name: wandb.Table(list(table.header), [list(row) for row in table.rows]) for name, table in found.items()
     }
-    means = [[result.name, float(result.samples("AP")[:, 0].mean())] for result in comparison.results]
+    means = [[result.name, float(result.values("AP").mean())] for result in comparison.results]
     media["ap"] = wandb.plot.bar(wandb.Table(["variant", "AP"], means), "variant", "AP", "Mean AP over seeds")
     for name, points in _points(comparison).items():
         title, x, y = LINES[name]
@@ -55,13 +52,11 @@ def _points(comparison: Comparison) -> dict[str, list[Any]]:
     """For each of LINES that has any, rows of a variant's name, x, and the mean of y over its seeds."""
     points: dict[str, list[Any]] = {}
     for result in comparison.results:
-        curves = {"ap_by_threshold": (PROTOCOLS["coco"].thresholds, [run.by_threshold[0] for run in result.runs])}
+        curves = {"ap_by_threshold": {place: result.values(name) for name, place in THRESHOLDS.items()}}
         if len(comparison.angles) > 1:
-            by_angle = [np.array([run.by_angle[angle][0] for angle in comparison.angles]) for run in result.runs]
-            curves["ap_by_angle"] = np.array(comparison.angles), by_angle
+            curves["ap_by_angle"] = {angle: result.values(angle) for angle in comparison.angles}
         if result.within_sigmas is not None:
-            curves["calibration"] = SIGMA_MULTIPLES, list(result.within_sigmas)
-        for name, (places, values) in curves.items():
-            pairs = zip(places.round(6).tolist(), np.mean(values, axis=0).tolist(), strict=True)
-            points.setdefault(name, []).extend([result.name, *pair] for pair in pairs)
+            curves["calibration"] = dict(zip(SIGMA_MULTIPLES.tolist(), result.within_sigmas.T, strict=True))
+        for name, curve in curves.items():
+            points.setdefault(name, []).extend([result.name, x, float(y.mean())] for x, y in curve.items())
     return points

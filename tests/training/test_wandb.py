@@ -36,11 +36,14 @@ def server(tmp_path, monkeypatch):
         outage.shutdown()
 
 
-def history(folder):
+def records(folder):
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
-    records = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
-    return [record["history"]["item"] for record in records if record["type"] == "history"]
+    return list(map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()))
+
+
+def history(folder):
+    return [record["history"]["item"] for record in records(folder) if record["type"] == "history"]
 
 
 def test_a_resumed_offline_run_is_one_run_with_each_step_once_and_no_images(tmp_path, monkeypatch, server):

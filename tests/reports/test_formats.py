@@ -1,0 +1,44 @@
+import csv
+import io
+
+import lxml.html
+import pytest
+from markdown_it import MarkdownIt
+
+from detlight.reports.tables import Table, markdown_text
+
+NAMES = [
+    "a | b",
+    "<img src=x>",
+    "*L1* _2_ `c`",
+    "[a](b)",
+    "\\",
+    "&amp;",
+    "~~x~~",
+    "# h",
+    "- l",
+    "+ l",
+    "1. n",
+    "> q",
+    "0.5",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_markdown_renders_a_name_as_it_is(name):
+    text = Table("T", ["variant", "AP"], [[name, "-0.1 [-0.3, +0.1]"]]).markdown() + f"\n{markdown_text(name)} wins"
+    page = lxml.html.fromstring(MarkdownIt().enable(["table", "strikethrough"]).render(text))
+    assert [cell.text for cell in page.xpath("//td")] == [name, "-0.1 [-0.3, +0.1]"]
+    assert (page[-1].tag, page[-1].text) == ("p", f"{name} wins")
+
+
+def test_latex_escapes_names_and_sets_figures_as_maths():
+    latex = Table("50%", ["variant", "30°"], [["[a_b] \\input{x} -- $&", "-0.1 ± 0.2"]]).latex()
+    assert r"{[}a\_b{]} \textbackslash{}input\{x\} -{}- \$\& & $-$0.1 $\pm$ 0.2 \\" in latex
+    assert r"\caption{50\%}" in latex
+
+
+def test_a_spreadsheet_gets_no_formula_and_unrounded_numbers():
+    rows = [["=1+1", -0.123456], [" @x", None], ['a,"b"\n', 2]]
+    read = list(csv.reader(io.StringIO(Table("T", ["variant", "AP"], rows).csv())))
+    assert read[1:] == [["'=1+1", "-0.123456"], ["' @x", ""], ['a,"b"\\n', "2"]]

@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from detlight.config import read_config
+from detlight.errors import UserError
+from detlight.studies import work
+from detlight.studies.launch import Survey, gpu_shares
+from detlight.studies.plan import read_study, run_path
+from detlight.training.cli import Parts
+from detlight.training.stages import resolve
+
+HEAD = "base: configs/instant.yaml\nseeds: [0, 1]\n"
+
+
+def study_of(folder, text, *flags):
+    (folder / "study.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_study(folder / "study.yaml", ["--run_dir", str(folder / "runs"), *flags])
+
+
+@pytest.mark.parametrize("file", sorted(Path("configs/studies").glob("*.yaml")), ids=str)
+def test_shipped_studies_resolve(file):
+    study = read_study(file)
+    assert len(study.variants) > 1
+    assert len(study.seeds) > 1
+    for variant in study.variants:
+        work._check(resolve(variant.config, check_paths=False), variant.switches)
+
+
+def test_flags_beat_the_file_and_variants_beat_flags(tmp_path):
+    text = HEAD + "common: {trainer.max_epochs: 6, data.batch_size: 2}\nvariants:\n  a:\n  lr 0.1: {data.batch_size: 8}"
+    tasks = study_of(tmp_path, text, "--data.batch_size", "3", "--seeds", "[5]").tasks()
+    assert [(task.variant, task.config["data"]["batch_size"]) for task in tasks] == [("a", 3), ("lr 0.1", 8)]
+    assert {(task.config["trainer"]["max_epochs"], task.config["seed_everything"]) for task in tasks} == {(6, 5)}
+    assert tasks[0].config["model"] == read_config(["configs/instant.yaml"])["model"]
+
+
+def test_a_file_saved_on_windows_is_the_same_study(tmp_path):
+    text = HEAD + "variants:\n  größer: {}\n"
+    assert study_of(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig")) == study_of(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["../../up", "/", "KL + voting", "comparison", "损" * 200, "."])
+def test_a_name_gives_one_plain_folder(name):
+    folder, seed = run_path(name, 3).parts
+    assert seed == "seed-3"
+    assert folder.replace("-", "").isalnum()
+    assert folder != "comparison"
+    assert len(folder.encode()) < 255
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainer: {max_epochs: 1}", "is not a study"),
+        (HEAD + "varients: {a: {}}", "Did you mean 'variants'"),
+        (HEAD + "variants: [a, b]", "expected lines of `name"),
+        (HEAD + "variants: {a: {}, a: {}}", "given twice"),
+        (HEAD + "variants: {no: {}}", "in quotes"),
+        (HEAD + "variants: {a+b: {}, A-b: {}}", "would share a folder"),
+        (HEAD + "variants: {a: GIoULoss}", "expected keys"),
+        (HEAD + "variants: {a: {seed_everything: 3}}", "use the study's own `seeds`"),
+        (HEAD + "variants: {KL: {}, b: {from: KLL, test: {}}}", "Did you mean 'KL'"),
+        (HEAD + "variants: {a: {}, b: {test: {voting: true}}}", "just two keys"),
+        (HEAD + "variants: {a: {}}\ntest_angles: [ten]", "list of degrees"),
+        ("base: configs/instant.yaml\nseeds: 3\nvariants: {a: {}}", "seeds: expected a list"),
+        ("base: configs/instant.yaml\nseeds: [1, 1]\nvariants: {a: {}}", "repeats a seed"),
+        (HEAD + "variants: {a: {}, b: {model.head.box_loss: GIOULoss}}", "variant 'b'.*Did you mean 'GIoULoss'"),
+        (HEAD + "variants: {a: {}, b: {from: a, test: {votng: true}}}", "variant 'b'.*Did you mean 'voting'"),
+        (HEAD + "variants: {a: {}, b: {from: a, test: {voting: true}}}", "variant 'b'.*learns variances"),
+        (HEAD + "variants: {a: {data.val: null}}", "needs data.val"),
+        (HEAD + "variants: {a: {trainer.num_nodes: 2}}", "stays on one node"),
+    ],
+)
+def test_mistakes_show_before_any_training(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        work.survey(study_of(tmp_path, text))
+    assert not (tmp_path / "runs").exists()
+
+
+def test_each_job_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
+    assert gpu_shares(Survey([], devices=1, gpus=5), None) == ["4", "5", "6", "7", "9"]
+    assert gpu_shares(Survey([], devices=2, gpus=5), 3) == ["4,5", "6,7", "4,5"]
+    assert gpu_shares(Survey([], devices=1, gpus=0), 2) == [None, None]
+    with pytest.raises(UserError, match="only 5 GPUs"):
+        gpu_shares(Survey([], devices=8, gpus=5), None)
+
+
+def test_variants_share_initial_weights_and_batches_and_seeds_do_not(tmp_path):
+    text = HEAD + "variants:\n  a: {}\n  KL: {model.head.box_loss: KLLoss}\n  RPN: {model.rpn.box_loss: KLLoss}"
+    starts = []
+    for task in study_of(tmp_path, text).tasks()[:4]:
+        parts = Parts(config := resolve(task.config))
+        parts.datamodule.load(parts.trainer, task.seed)
+        torch.manual_seed(task.seed)
+        parts.model.build(parts.datamodule, config)
+        weights = {key: value for key, value in parts.model.detector.state_dict().items() if "log_variances" not in key}
+        starts.append(weights | {"images": next(iter(parts.datamodule.train_dataloader())).images})
+    for other in starts[1:3]:
+        torch.testing.assert_close(other, starts[0], rtol=0, atol=0)
+    for key in ("images", "head.classifier.weight"):
+        assert not torch.equal(starts[3][key], starts[0][key])
