@@ -128,6 +128,7 @@ struct RoiTask {
   const T* rois;          // [K, 5]: image, x1, y1, x2, y2
   const int64_t* levels;  // [K], or null for level 0
   F* pooled;              // [K, rows, columns, C]
+  bool channels_first;    // CPU forward only: `pooled` is [K, C, rows, columns] instead
 
   HOST_DEVICE Region<T> region(int64_t k) const {
     const T* roi = rois + 5 * k;

@@ -1,6 +1,7 @@
 // RoIAlign and RoIPool, forward and backward.
 #include "bindings/support.h"
 #include "roi.h"
+#include "transpose.h"
 
 namespace detlight {
 namespace {
@@ -20,15 +21,29 @@ Tensor convert(const Tensor& tensor, ScalarType type) {
   return tensor.scalar_type() == type ? tensor : torch::stable::to(tensor, type);
 }
 
-Tensor kernel_input(const Tensor& tensor) {
-  return dense(convert(tensor, kernel_type(tensor.scalar_type())), kChannelsLast);
+Tensor kernel_input(const Tensor& given) {
+  const Tensor tensor = convert(given, kernel_type(given.scalar_type()));
+  if constexpr (!kCuda) {
+    if (tensor.is_contiguous() && tensor.stride(1) > 1) {
+      const Tensor result = allocate(tensor, tensor.sizes(), tensor.scalar_type(), kChannelsLast);
+      with_float_type(tensor, [&](auto zero) {
+        using T = decltype(zero);
+        const int64_t cells = tensor.size(2) * tensor.size(3);
+        run(TransposeTask<T>{tensor.size(0), tensor.size(1), cells, input<T>(tensor), output<T>(result)});
+      });
+      return result;
+    }
+  }
+  return dense(tensor, kChannelsLast);
 }
 
 template <bool Backward, class Method>
-void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& regions, const Tensor& pooled) {
+void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& regions, const Tensor& pooled,
+                bool channels_first = false) {
   STD_TORCH_CHECK(maps.size() <= kMaxLevels && maps.size() == regions.scales.size(), "wrong number of levels");
   const Tensor rois = dense(regions.rois);
-  const auto levels = regions.levels ? std::optional(dense(*regions.levels)) : std::nullopt;
+  std::optional<Tensor> levels = regions.levels;
+  if (levels) levels = dense(*levels);
   with_feature_type(pooled, [&](auto zero) {
     using F = decltype(zero);
     const auto data = [](const Tensor& tensor) { return const_cast<F*>(input<F>(tensor)); };
@@ -42,7 +57,8 @@ void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& r
                             rois.size(0),
                             input<Sum<F>>(rois),
                             input<int64_t>(levels),
-                            data(pooled)};
+                            data(pooled),
+                            channels_first};
     for (size_t i = 0; i < maps.size(); ++i) {
       task.maps[i] = {data(maps[i]), int(maps[i].size(2)), int(maps[i].size(3)), Sum<F>(regions.scales[i])};
     }
@@ -55,14 +71,16 @@ void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& r
 }
 
 template <class Method>
-Tensor forward(Method method, std::vector<Tensor> maps, const Regions& regions, int64_t rows, int64_t columns) {
+Tensor forward(Method method, std::vector<Tensor> maps, const Regions& regions, int64_t rows, int64_t columns,
+               bool channels_first) {
   const OnDeviceOf guard(regions.rois);
   const ScalarType type = maps.at(0).scalar_type();
   for (Tensor& map : maps) map = kernel_input(map);
-  const Tensor pooled =
-      allocate(maps[0], {regions.rois.size(0), maps[0].size(1), rows, columns}, kernel_type(type), kChannelsLast);
-  run_kernel<false>(method, maps, regions, pooled);
-  return convert(pooled, type);
+  const bool kernel_transposes = channels_first && !kCuda;
+  const Tensor pooled = allocate(maps[0], {regions.rois.size(0), maps[0].size(1), rows, columns}, kernel_type(type),
+                                 kernel_transposes ? MemoryFormat::Contiguous : kChannelsLast);
+  run_kernel<false>(method, maps, regions, pooled, kernel_transposes);
+  return convert(channels_first ? dense(pooled) : pooled, type);
 }
 
 // `sizes` is the batch size, followed by each level's height and width.
@@ -82,8 +100,8 @@ std::vector<Tensor> backward(Method method, const Tensor& gradient, const Region
 }
 
 Tensor roi_align(std::vector<Tensor> maps, Tensor rois, std::optional<Tensor> levels, std::vector<double> scales,
-                 int64_t rows, int64_t columns, int64_t sampling_ratio, bool aligned) {
-  return forward(Align{int(sampling_ratio), aligned}, maps, {rois, levels, scales}, rows, columns);
+                 int64_t rows, int64_t columns, bool channels_first, int64_t sampling_ratio, bool aligned) {
+  return forward(Align{int(sampling_ratio), aligned}, maps, {rois, levels, scales}, rows, columns, channels_first);
 }
 
 std::vector<Tensor> roi_align_backward(Tensor gradient, Tensor rois, std::optional<Tensor> levels,
@@ -93,10 +111,10 @@ std::vector<Tensor> roi_align_backward(Tensor gradient, Tensor rois, std::option
 }
 
 std::tuple<Tensor, Tensor> roi_pool(std::vector<Tensor> maps, Tensor rois, std::optional<Tensor> levels,
-                                    std::vector<double> scales, int64_t rows, int64_t columns) {
+                                    std::vector<double> scales, int64_t rows, int64_t columns, bool channels_first) {
   const Tensor argmax =
       allocate(rois, {rois.size(0), maps.at(0).size(1), rows, columns}, ScalarType::Int, kChannelsLast);
-  return {forward(Pool{output<int32_t>(argmax)}, maps, {rois, levels, scales}, rows, columns), argmax};
+  return {forward(Pool{output<int32_t>(argmax)}, maps, {rois, levels, scales}, rows, columns, channels_first), argmax};
 }
 
 std::vector<Tensor> roi_pool_backward(Tensor gradient, Tensor rois, std::optional<Tensor> levels,

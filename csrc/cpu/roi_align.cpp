@@ -2,13 +2,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/regions.h"
 #include "cpu/simd.h"
-#include "roi.h"
 
 namespace detlight {
 namespace {
 
-constexpr int kBandRows = 4;  // a band of a gradient map should stay in the cache
+constexpr int kBandRows = 4;                        // a band of a gradient map should stay in the cache
+constexpr int kSums = kVectorBytes == 64 ? 16 : 8;  // half of the vector registers
 
 // A place in memory to read from or add to, and its weight.
 template <class T>
@@ -67,20 +68,20 @@ void pool_region(const RoiTask<T, Align>& task, int64_t k) {
   const AxisTaps<T> ys(task.y_axis(region), task.rows), xs(task.x_axis(region), task.columns);
   const T* map = task.cell(region.level, region.image, 0, 0);
   const int64_t width = task.maps[region.level].width;
-  std::vector<Tap<T>> taps;
   for (int row = 0; row < task.rows; ++row) {
     for (int column = 0; column < task.columns; ++column) {
-      taps.clear();
-      for (const Tap<T>& y : ys[row]) {
-        for (const Tap<T>& x : xs[column])
-          taps.push_back({(y.offset * width + x.offset) * channels, y.weight * x.weight});
-      }
+      const auto y_taps = ys[row], x_taps = xs[column];
       T* bin = task.pooled + task.bin_offset(k, row, column);
-      sweep_channels<T, 8>(channels, [&](int c, auto block) {
+      prefetch_later_bin(bin, channels, channels);
+      sweep_channels<T, kSums>(channels, [&](int c, auto block) {
         using V = Vec<T, block.lanes>;
         V sums[block.count] = {};
-        for (const Tap<T>& tap : taps) {
-          for (int v = 0; v < block.count; ++v) sums[v] += tap.weight * load<V>(map + tap.offset + c + v * block.lanes);
+        for (const Tap<T>& y : y_taps) {
+          for (const Tap<T>& x : x_taps) {
+            const T* cell = map + (y.offset * width + x.offset) * channels + c;
+            const T weight = y.weight * x.weight;
+            for (int v = 0; v < block.count; ++v) sums[v] += weight * load<V>(cell + v * block.lanes);
+          }
         }
         for (int v = 0; v < block.count; ++v) store(bin + c + v * block.lanes, sums[v]);
       });
@@ -110,7 +111,8 @@ void spread_over_row(const RoiTask<T, Align>& task, const RegionTaps<T>& region,
   for (int column = 0; column < task.columns; ++column) {
     const T* gradient = task.pooled + column * channels;
     const auto cells = region.xs[column];
-    sweep_channels<T, 8>(channels, [&](int c, auto block) {
+    for (const Tap<T>& tap : sources) prefetch_later_bin(gradient + tap.offset, channels, channels);
+    sweep_channels<T, kSums>(channels, [&](int c, auto block) {
       using V = Vec<T, block.lanes>;
       V sums[block.count] = {};
       for (const Tap<T>& tap : sources) {
@@ -129,7 +131,7 @@ void spread_over_row(const RoiTask<T, Align>& task, const RegionTaps<T>& region,
 
 template <class T, class Method>
 void run_forward(const RoiTask<T, Method>& task) {
-  parallel_for(task.count, [&](int64_t k) { pool_region(task, k); });
+  pool_regions(task, [&](int64_t k) { pool_region(task, k); });
 }
 
 // Each band of rows belongs to one thread, so there are no atomics and the sums do not depend on the thread count.

@@ -114,11 +114,13 @@ struct ChannelBlock {
 
 // Covers any number of channels with calls of body(first channel, ChannelBlock), widest blocks first.
 template <class T, int Count, class Body>
-void sweep_channels(int channels, const Body& body) {
-  int c = 0;
+void sweep_channels(int channels, const Body& body, int c = 0) {
   for (; c + Count * kLanes<T> <= channels; c += Count * kLanes<T>) body(c, ChannelBlock<kLanes<T>, Count>{});
-  for (; c + kLanes<T> <= channels; c += kLanes<T>) body(c, ChannelBlock<kLanes<T>, 1>{});
-  for (; c < channels; ++c) body(c, ChannelBlock<1, 1>{});
+  if constexpr (Count > 1) {
+    sweep_channels<T, divide_up(Count, 4)>(channels, body, c);
+  } else {
+    for (; c < channels; ++c) body(c, ChannelBlock<1, 1>{});
+  }
 }
 
 }  // namespace detlight

@@ -16,6 +16,7 @@ from detlight.ops.arguments import MAX_SIZE, box_type, check_boxes, check_indice
 MAX_LEVELS = 8  # as in csrc/roi.h
 MAX_SAMPLING = 1024  # of bins along a side, and of samples along a bin
 _REGIONS = "Tensor rois, Tensor? levels, float[] scales"
+_RESULT = "int rows, int columns, bool channels_first"
 
 Size = int | Sequence[int]
 
@@ -29,14 +30,14 @@ def roi_align(
     aligned: bool = False,
 ) -> Tensor:
     """A drop-in for `torchvision.ops.roi_align`. The result is channels-last if `input` is."""
-    rois = _as_rois(boxes, input)
-    pooled = pyramid_roi_align([input], rois, None, [spatial_scale], output_size, sampling_ratio, aligned)
-    return _laid_out_like(input, pooled)
+    arguments = _arguments([input], _as_rois(boxes, input), None, [spatial_scale], output_size)
+    return _roi_align(*arguments, _is_channels_first(input), _checked_ratio(sampling_ratio), aligned)
 
 
 def roi_pool(input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     """A drop-in for `torchvision.ops.roi_pool`. The result is channels-last if `input` is."""
-    return _laid_out_like(input, pyramid_roi_pool([input], _as_rois(boxes, input), None, [spatial_scale], output_size))
+    arguments = _arguments([input], _as_rois(boxes, input), None, [spatial_scale], output_size)
+    return _roi_pool(*arguments, _is_channels_first(input))[0]
 
 
 def pyramid_roi_align(
@@ -53,16 +54,15 @@ def pyramid_roi_align(
     `scales` turn pixels into each map's cells. Level -1 marks a padded row, which gives zeros and costs nothing.
     The result is [K, C, *output_size], channels-last.
     """
-    if sampling_ratio > MAX_SAMPLING:
-        raise UserError(f"sampling_ratio is {sampling_ratio}, and the limit is {MAX_SAMPLING}")
-    return _roi_align(*_arguments(features, rois, levels, scales, output_size), max(sampling_ratio, 0), aligned)
+    arguments = _arguments(features, rois, levels, scales, output_size)
+    return _roi_align(*arguments, False, _checked_ratio(sampling_ratio), aligned)
 
 
 def pyramid_roi_pool(
     features: Sequence[Tensor], rois: Tensor, levels: Tensor | None, scales: Sequence[float], output_size: Size
 ) -> Tensor:
     """RoIPool, with the arguments and result of `pyramid_roi_align`."""
-    return _roi_pool(*_arguments(features, rois, levels, scales, output_size))[0]
+    return _roi_pool(*_arguments(features, rois, levels, scales, output_size), False)[0]
 
 
 def _as_rois(boxes: Tensor | Sequence[Tensor], features: Tensor) -> Tensor:
@@ -79,9 +79,14 @@ def _as_rois(boxes: Tensor | Sequence[Tensor], features: Tensor) -> Tensor:
     return torch.cat(rois)
 
 
-def _laid_out_like(features: Tensor, pooled: Tensor) -> Tensor:
-    channels_last = features.is_contiguous(memory_format=torch.channels_last) and not features.is_contiguous()
-    return pooled if channels_last else pooled.contiguous()
+def _is_channels_first(features: Tensor) -> bool:
+    return features.is_contiguous() or not features.is_contiguous(memory_format=torch.channels_last)
+
+
+def _checked_ratio(sampling_ratio: int) -> int:
+    if sampling_ratio > MAX_SAMPLING:
+        raise UserError(f"sampling_ratio is {sampling_ratio}, and the limit is {MAX_SAMPLING}")
+    return max(sampling_ratio, 0)
 
 
 def _arguments(
@@ -116,7 +121,9 @@ def _channels_last(like: Tensor, *shape: int, dtype: torch.dtype | None = None) 
 
 
 def _fake_pooled(features: list[Tensor], rois: Tensor, levels: object, scales: object, *settings: int) -> Tensor:
-    return _channels_last(features[0], rois.shape[0], features[0].shape[1], *settings[:2])
+    rows, columns, channels_first, *_ = settings
+    shape = rois.shape[0], features[0].shape[1], rows, columns
+    return features[0].new_empty(shape) if channels_first else _channels_last(features[0], *shape)
 
 
 def _fake_pooled_and_argmax(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -131,15 +138,13 @@ def _fake_gradients(
     return [_channels_last(gradient, sizes[0], gradient.shape[1], height, width) for height, width in sides]
 
 
-_roi_align = kernel(
-    f"roi_align(Tensor[] features, {_REGIONS}, int rows, int columns, int sampling_ratio, bool aligned) -> Tensor"
-)(_fake_pooled)
+_roi_align = kernel(f"roi_align(Tensor[] features, {_REGIONS}, {_RESULT}, int sampling_ratio, bool aligned) -> Tensor")(
+    _fake_pooled
+)
 _roi_align_backward = kernel(
     f"roi_align_backward(Tensor gradient, {_REGIONS}, SymInt[] sizes, int sampling_ratio, bool aligned) -> Tensor[]"
 )(_fake_gradients)
-_roi_pool = kernel(f"roi_pool(Tensor[] features, {_REGIONS}, int rows, int columns) -> (Tensor, Tensor)")(
-    _fake_pooled_and_argmax
-)
+_roi_pool = kernel(f"roi_pool(Tensor[] features, {_REGIONS}, {_RESULT}) -> (Tensor, Tensor)")(_fake_pooled_and_argmax)
 _roi_pool_backward = kernel(
     f"roi_pool_backward(Tensor gradient, {_REGIONS}, SymInt[] sizes, Tensor argmax) -> Tensor[]"
 )(_fake_gradients)
@@ -147,7 +152,7 @@ _roi_pool_backward = kernel(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
     # Only the maps' sizes are kept, so their memory can be freed before the backward pass.
-    features, rois, levels, ctx.scales, _, _, *ctx.settings = inputs
+    features, rois, levels, ctx.scales, _, _, _, *ctx.settings = inputs
     ctx.sizes = [features[0].shape[0], *(side for level in features for side in level.shape[2:])]
     ctx.save_for_backward(rois, levels, *(() if isinstance(output, Tensor) else output[1:]))
     ctx.set_materialize_grads(isinstance(output, Tensor))  # or argmax would get a gradient full of zeros

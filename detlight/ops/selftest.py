@@ -12,7 +12,7 @@ from detlight.errors import UserError
 from detlight.native import REBUILD
 
 Checks = dict[str, Callable[[], tuple[object, object]]]  # each gives what an op computed, and what it should have
-CHANNELS = 136  # reaches the widest vector loop and the remainder after it
+CHANNELS = 344  # reaches every width of vector loop, and the remainder after them
 
 
 def check_ops(device: torch.device | str) -> None:

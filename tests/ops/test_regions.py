@@ -57,7 +57,7 @@ def test_equals_torchvision_on_ordinary_and_awkward_boxes(device, name, settings
 @both
 @pytest.mark.parametrize(
     ("channels", "dtype"),
-    [(1, torch.float32), (35, torch.float32), (148, torch.float32), (38, torch.float64), (3, torch.float64)],
+    [(1, torch.float32), (35, torch.float32), (340, torch.float32), (170, torch.float64), (3, torch.float64)],
 )
 def test_any_channel_count(device, name, settings, channels, dtype):
     rois = as_rois(random_boxes(4, extent=6, side=6)).to(dtype)
@@ -65,7 +65,7 @@ def test_any_channel_count(device, name, settings, channels, dtype):
 
 
 @both
-@pytest.mark.parametrize(("height", "width", "size"), [(1, 1, 2), (3, 2, (35, 9)), (20, 9, 1)])
+@pytest.mark.parametrize(("height", "width", "size"), [(1, 1, 2), (3, 2, (35, 9)), (20, 9, 1), (4, 4, 1)])
 def test_any_map_and_output_size(device, name, settings, height, width, size):
     rois = as_rois(torch.tensor([[0, 0, width, height], [0.3, 0.2, 1.7, 2.4]]), images=1)
     assert_same_as_torchvision(name, settings, feature_map(1, 4, height, width), rois, size, 1.0, device)
@@ -90,6 +90,15 @@ def test_any_layout_and_lists_of_boxes(device, name, settings):
         result = pool(layout)
         assert_close(result.cpu(), expected)
         assert result.is_contiguous(memory_format=torch.channels_last if layout is feature else torch.contiguous_format)
+
+
+@both
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 3, 2, 1), torch.float32), ((2, 70, 5, 13), torch.float32), ((2, 5, 3, 3), torch.float64)]
+)
+def test_channels_first_in_both_passes(device, name, settings, shape, dtype):
+    feature, rois = feature_map(*shape).to(dtype).contiguous(), as_rois(random_boxes(3, extent=3, side=6)).to(dtype)
+    assert_same_as_torchvision(name, settings, feature, rois, (2, 3), 1.0, device)
 
 
 @both

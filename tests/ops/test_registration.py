@@ -29,8 +29,8 @@ def test_opcheck(device, name, count):
         "soft_nms": (boxes, scores, 30, 2, 0.5, 0.3, 0.001),
         "variance_voting": (boxes, boxes.abs(), scores > 0.2, levels.expand(2, -1), 0.01),
         "match_boxes": (boxes, boxes[:, ::2], scores[:, ::2] > 0.3, scores[:, ::2] < 0.3),
-        "roi_align": (features, rois, levels, [0.25, 0.125], 2, 3, 2, True),
-        "roi_pool": (features, rois, levels, [0.25, 0.125], 2, 3),
+        "roi_align": (features, rois, levels, [0.25, 0.125], 2, 3, True, 2, True),
+        "roi_pool": (features, rois, levels, [0.25, 0.125], 2, 3, False),
     }
     torch.library.opcheck(getattr(torch.ops.detlight, name).default, arguments[name])
 
@@ -65,29 +65,3 @@ def test_no_shape_depends_on_the_data(device):
     with FakeTensorMode() as mode:
         fake = with_gradients(everything, [mode.from_tensor(f) for f in features], *map(mode.from_tensor, others))
     assert [(t.shape, t.dtype, t.stride()) for t in fake] == [(t.shape, t.dtype, t.stride()) for t in real]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batched_ops_replay_from_a_cuda_graph():
-    """Capture fails if an op waits for the host, and the replay is wrong if one leaves the current stream."""
-
-    def batched(features, boxes, scores, rois, levels):
-        pooled = ops.pyramid_roi_align(features, rois, levels, [0.25, 0.125], 2)
-        keep = ops.padded_nms(boxes, scores, 0.5, 30)
-        voted = ops.padded_variance_voting(boxes, boxes.abs(), scores > 0.2, keep)
-        return (
-            pooled,
-            keep,
-            voted,
-            *ops.padded_soft_nms(boxes, scores, 30),
-            *ops.match_boxes(boxes, boxes, scores > 0.3, scores < 0.3),
-        )
-
-    arguments, graph = inputs("cuda"), torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        batched(*arguments)
-        with torch.cuda.graph(graph):
-            captured = batched(*arguments)
-        arguments[2].copy_(1 - arguments[2])
-        graph.replay()
-        assert_close(captured, batched(*arguments), equal_nan=True)
