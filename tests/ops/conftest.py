@@ -11,8 +11,10 @@ EMULATED = os.environ.get("DETLIGHT_EMULATED_KERNELS")
 if EMULATED:
     native.FOLDER = Path(EMULATED)
 
+DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()]
 
-@pytest.fixture(params=["emulated"] if EMULATED else ["cpu", *["cuda"] * torch.cuda.is_available()])
+
+@pytest.fixture(params=["emulated"] if EMULATED else DEVICES)
 def device(request):
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
