@@ -167,5 +167,10 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Any, ...]:
     return gradients, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-torch.library.register_autograd("detlight::roi_align", _backward, setup_context=_remember)
-torch.library.register_autograd("detlight::roi_pool", _backward, setup_context=_remember)
+def _refuse_second_order(*_: object) -> None:
+    raise UserError("RoIAlign and RoIPool have no second derivative")
+
+
+for _name in ("detlight::roi_align", "detlight::roi_pool"):
+    torch.library.register_autograd(_name, _backward, setup_context=_remember)
+    torch.library.register_autograd(f"{_name}_backward", _refuse_second_order)

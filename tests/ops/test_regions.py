@@ -181,6 +181,15 @@ def test_gradcheck(device, name, settings):
 
 
 @both
+def test_a_second_derivative_is_refused(name, settings):
+    feature = feature_map(1, 2, 4, 4).requires_grad_()
+    pooled = getattr(ops, name)(feature, [torch.tensor([[0.0, 0, 3, 3]])], 2, **settings)
+    (gradient,) = torch.autograd.grad(pooled.square().sum(), feature, create_graph=True)
+    with pytest.raises(UserError, match="no second derivative"):
+        gradient.sum().backward()
+
+
+@both
 def test_gradients_are_the_same_on_every_run_and_thread_count(device, name, settings):
     feature, rois = (
         feature_map(1, 40, 9, 4).to(device),
