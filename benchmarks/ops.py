@@ -159,6 +159,8 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     device = arguments.device
     on_gpu = device.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
     hardware = (
         torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads, {load_kernels().cpu}"
     )
