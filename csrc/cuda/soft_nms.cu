@@ -33,7 +33,7 @@ __device__ Choice<T> best_of_block(Choice<T> best, Choice<T> (&of_warps)[kWarps]
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) suppress_softly(const __grid_constant__ SoftNmsTask<T> task) {
+__global__ void __launch_bounds__(kThreads, 1) suppress_softly(const __grid_constant__ SoftNmsTask<T> task) {
   __shared__ Choice<T> of_warps[2][kWarps];  // rounds alternate, so a fast warp cannot overwrite what a slow one reads
   constexpr T kGone = SoftNmsTask<T>::kGone;
   const int64_t first = blockIdx.x * task.size, first_kept = blockIdx.x * task.top_k;
