@@ -22,9 +22,11 @@ except ImportError:
     sys.exit("error: building detlight needs torch: install it first, or leave out --no-build-isolation")
 
 CSRC = Path("csrc")
+BINDINGS = "bindings/*.cpp"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020B000000000000"  # torch 2.11 and later
 # Without fused multiply-adds, every back end computes the same IoU as torchvision.
 CXX_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
+LIBRARY_FLAGS = [*CXX_FLAGS, STABLE_ABI, "-fvisibility=hidden"]
 NVCC_FLAGS = ["-O3", "--fmad=false", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"]
 INSTRUCTION_SETS = {"baseline": []}
 if platform.machine() == "x86_64":
@@ -36,13 +38,13 @@ def sources(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in CSRC.glob(pattern))
 
 
-def kernel_library(kind, backend: str, pattern: str, flags: list[str], nvcc_flags: list[str]) -> Extension:
+def kernel_library(kind, backend: str, files: list[str], flags: list[str], nvcc_flags: list[str]) -> Extension:
     return kind(
         f"detlight._{backend}",
-        sources("bindings/*.cpp", pattern),
-        depends=["setup.py", *sources("**/*.h", "**/*.cuh")],
+        files,
+        depends=["setup.py", *sources("**/*.h", "**/*.cuh", BINDINGS)],
         include_dirs=[str(CSRC.resolve())],
-        extra_compile_args={"cxx": [*CXX_FLAGS, STABLE_ABI, "-fvisibility=hidden", *flags], "nvcc": nvcc_flags},
+        extra_compile_args={"cxx": [*LIBRARY_FLAGS, *flags], "nvcc": nvcc_flags},
         py_limited_api=True,
     )
 
@@ -73,8 +75,8 @@ def cuda_libraries() -> list[Extension]:
     # The GPUs of the building machine, if any, say nothing about a cluster's. Later GPUs compile the PTX.
     oldest = "7.0" if torch.version.cuda.startswith("12.") else "7.5"
     os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or f"{oldest};8.0;9.0+PTX"
-    flags = ["-DDETLIGHT_CUDA", "-DUSE_CUDA"]
-    return [kernel_library(cpp_extension.CUDAExtension, "cuda", "cuda/*.cu", flags, [*NVCC_FLAGS, *flags])]
+    files, flags = sources(BINDINGS, "cuda/*.cu"), ["-DDETLIGHT_CUDA", "-DUSE_CUDA"]
+    return [kernel_library(cpp_extension.CUDAExtension, "cuda", files, flags, [*NVCC_FLAGS, *flags])]
 
 
 def libraries() -> list[Extension]:
@@ -86,7 +88,7 @@ def libraries() -> list[Extension]:
         "detlight._plain", sources("plain/*.cpp"), depends=sources("plain/*.h"), extra_compile_args=[*CXX_FLAGS]
     )
     cpu = [
-        kernel_library(cpp_extension.CppExtension, name, "cpu/*.cpp", flags, [])
+        kernel_library(cpp_extension.CppExtension, name, sources("cpu/*.cpp"), flags, [])
         for name, flags in INSTRUCTION_SETS.items()
         if name in wanted
     ]
@@ -109,8 +111,13 @@ class Build(cpp_extension.BuildExtension):
         super().run()
 
     def build_extension(self, extension: Extension) -> None:
-        # The libraries share sources but not flags, so each needs its own folder of objects.
         shared = self.build_temp
+        if extension.name.removeprefix("detlight._") in INSTRUCTION_SETS:
+            # The bindings need no vectors, so the CPU libraries share one compilation of them.
+            extension.extra_objects = self.compiler.compile(
+                sources(BINDINGS), shared, include_dirs=extension.include_dirs, extra_postargs=LIBRARY_FLAGS
+            )
+        # The libraries share sources but not flags, so each needs its own folder of objects.
         self.build_temp = str(Path(shared, extension.name))
         super().build_extension(extension)
         self.build_temp = shared
