@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from detlight import native
+
 ROOT = Path(__file__).parents[2]
 SHIM = Path(__file__).with_name("emulator")
 OP_TESTS = [f"tests/ops/test_{name}.py" for name in ("nms", "soft_nms", "matching", "regions")]
@@ -50,6 +52,7 @@ def link(objects, folder):
     """The library takes the place of the CPU kernels, under the name that detlight.native looks for."""
     libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
     subprocess.run([COMPILER, "-shared", *SANITIZERS, *objects, *libraries, "-o", folder / "_baseline.so"], check=True)
+    (folder / "_plain.so").symlink_to(native.library_path("plain"))
 
 
 def run_tests(folder, *arguments):
