@@ -73,9 +73,9 @@ class World:
 def main() -> None:
     noises = {"mostly seeds": (0.15, 0.0), "both": (0.05, 0.3), "mostly images": (0.0, 0.6)}
     rows = [
-        [name, seeds, *World(gain, *noise, seeds=seeds).coverage(trials=400, samples=100)]
+        [name, seeds, *World(gain, *noise, seeds=seeds).coverage(trials=400, samples=50)]
         for name, noise in noises.items()
-        for seeds, gain in ((2, 0.1), (3, 0.0), (3, 0.1), (5, 0.1))
+        for seeds, gain in ((2, 0.1), (3, 0.0), (3, 0.1))
     ]
     print_table("400 studies each, on 60 images", ["noise", "seeds", "true difference", "covered"], rows)
 

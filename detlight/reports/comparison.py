@@ -81,6 +81,11 @@ class Comparison:
         turned = f", turned by {self.angle:g}°" if self.angle else ""
         return f"Final weights on {self.images:,} images of {self.data}{turned}."
 
+    @property
+    def intervals(self) -> str:
+        one_seed = any(len(result.runs) == 1 for result in self.results)
+        return "95% intervals" + (" (one seed: images only)" if one_seed else "")
+
     def difference(self, result: Result, figure: Quantity, other: Result | None = None) -> Difference:
         """From the baseline, or from `other`."""
         other = other or self.results[0]
@@ -95,7 +100,7 @@ def tables(comparison: Comparison) -> dict[str, Table]:
     """All that have any rows, by a name that suits a file or a key."""
     baseline, *others = comparison.results
     spread = "in points: mean ± standard deviation over seeds"
-    change = f"from {baseline.name} in points, with 95% intervals"
+    change = f"from {baseline.name} in points, with {comparison.intervals}"
 
     def scores(title: str, figures: dict[str, Any]) -> Table:
         rows = [
@@ -120,7 +125,7 @@ def tables(comparison: Comparison) -> dict[str, Table]:
         [each.name, other.name, *(_interval(comparison.difference(each, name, other)) for name in METRICS)]
         for each, other in comparison.reuses()
     ]
-    title = "Differences made at test time, on the same weights, with 95% intervals"
+    title = f"Differences made at test time, on the same weights, with {comparison.intervals}"
     found["test_time"] = Table(title, ["variant", "against", *METRICS], reuses, labels=2)
     if len(angles) > 1:
         found["angles"] = scores(f"AP by test angle {spread}", angles)

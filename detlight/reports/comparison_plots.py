@@ -22,7 +22,7 @@ from detlight.reports.statistics import Difference
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The markers also survive printing in grey.
 COLORS = ("#333333", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP<X>*h"
-CLASS_COLORS = ("#FF2020", "#00B0FF", "#00D040", "#FFC000", "#FF40FF", *color_sequences["tab20"][::-1])
+CLASS_COLORS = ("#FF2020", "#00B0FF", "#00D040", "#FFC000", "#FF40FF", "#8020FF", "#00FFE0", *color_sequences["tab10"])
 WIDTH = 9.0  # inches
 NAME_LENGTH = 44
 PICTURE_SIDE = 480  # pixels
@@ -47,7 +47,7 @@ def plot_differences(comparison: Comparison) -> Figure:
     panels[0].set_yticks(range(len(others)), names)  # a tick's text is set again when it is drawn
     for label, result in zip(panels[0].get_yticklabels(), others, strict=True):
         _write(label, result.name, 26)
-    label = f"Difference from {shorten(baseline.name)} (points), with {_intervals(comparison)}"
+    label = f"Difference from {shorten(baseline.name)} (points), with {comparison.intervals}"
     show_names([figure.supxlabel("", fontsize=10)], [label])
     return figure
 
@@ -76,8 +76,8 @@ def _against(comparison: Comparison, keys: Sequence[str | float], places: np.nda
     panels[0].set_title("Mean and range over seeds", fontsize=10)
     for axes in panels[1:]:
         axes.axhline(0, color=COLORS[0], linewidth=0.8)
-        axes.set(ylabel="Difference in AP (points)")
-        axes.set_title(f"Against the baseline, {_intervals(comparison)}", fontsize=10)
+        axes.set(ylabel="AP less the baseline's (points)")
+        axes.set_title(f"Difference, with {comparison.intervals}", fontsize=10)
     for axes in panels:
         axes.set(xlabel=label, xticks=places[:: 1 + len(places) // 10])
         axes.grid(alpha=0.3)
@@ -123,7 +123,7 @@ def plot_examples(comparison: Comparison) -> Figure:
     shapes = truth.sizes[comparison.shown, 1] / truth.sizes[comparison.shown, 0]
     height = min((WIDTH - 0.6) / shapes.sum(), 3.0)
     figure = Figure(figsize=(WIDTH, (height + 0.03) * len(tables) + 0.4), layout="compressed")
-    grid = figure.subplots(len(tables), len(shapes), squeeze=False, width_ratios=shapes)
+    grid = figure.subplots(len(tables), len(shapes), squeeze=False, width_ratios=shapes.tolist())
     colors: dict[int, Any] = {}
     for column, index in zip(grid.T, comparison.shown, strict=True):
         image = resize_image(load_image(truth, index), PICTURE_SIDE, PICTURE_SIDE)
@@ -160,11 +160,6 @@ def _draw_seeds(axes: Axes, places: np.ndarray, values: np.ndarray, index: int) 
 
 def _margins(changes: Sequence[Difference]) -> list[float]:
     return [100 * (change.high - change.mean) for change in changes]
-
-
-def _intervals(comparison: Comparison) -> str:
-    one_seed = any(len(result.runs) == 1 for result in comparison.results)
-    return "95% intervals" + (" (test images only)" if one_seed else "")
 
 
 def _name_variants(figure: Figure, comparison: Comparison, shown: Sequence[Result]) -> None:

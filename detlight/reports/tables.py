@@ -26,8 +26,20 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     labels: int = 1  # the leading columns that hold names; the others hold figures
 
+    @property
+    def width(self) -> int:
+        """In characters, with two between columns."""
+        columns = zip(self.header, *self.rows, strict=True)
+        return sum(2 + max(len(show(cell)) for cell in column) for column in columns) - 2
+
     def print(self) -> None:
-        print_table(self.title, self.header, self.rows, self.labels)
+        """In two parts if the terminal is too narrow, since a figure broken over lines is hard to read."""
+        lines, names = [self.header, *self.rows], range(self.labels)
+        figures = range(self.labels, len(self.header))
+        half = (len(figures) + 1) // 2 if self.width > _console().width else len(figures)
+        for title, part in ((self.title, figures[:half]), ("continued", figures[half:]))[: 1 + (half < len(figures))]:
+            header, *rows = ([line[index] for index in (*names, *part)] for line in lines)
+            print_table(title, [show(name) for name in header], rows, self.labels)
 
     def markdown(self) -> str:
         rule = ["---" if index < self.labels else "---:" for index in range(len(self.header))]
@@ -43,7 +55,8 @@ class Table:
             return " & ".join([*map(_latex_text, row[: self.labels]), *figures]) + r" \\"
 
         columns = ("l" * self.labels).ljust(len(self.header), "r")
-        top = [r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{_latex_text(self.title)}}}"]
+        size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if self.width > 100 else r"\small"
+        top = [r"\begin{table*}", rf"\centering{size}", rf"\caption{{{_latex_text(self.title)}}}"]
         top += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(self.header), r"\midrule"]
         return "\n".join([*top, *map(line, self.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""])
 
@@ -79,15 +92,18 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]
     table = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     cells = list(rows)
     for index, name in enumerate(header):
-        strings = any(isinstance(row[index], str) for row in cells)
-        words = strings if labels is None else index < labels
-        table.add_column(Text(show(name)), justify="left" if words else "right", overflow="fold", no_wrap=not strings)
+        words = any(isinstance(row[index], str) for row in cells) if labels is None else index < labels
+        table.add_column(Text(show(name)), justify="left" if words else "right", overflow="fold", no_wrap=not words)
     for row in cells:
         table.add_row(*(Text(show(cell)) for cell in row))
+    _console().print(Text(show(title), style="bold"), table, "", sep="\n")
+
+
+def _console() -> Console:
     console = Console()
-    if labels is not None and not console.is_terminal:  # a log file has no width to keep to
+    if not console.is_terminal:  # a log file has no width to keep to
         console.width = 200
-    console.print(Text(show(title), style="bold"), table, "", sep="\n")
+    return console
 
 
 def print_scores(scores: Scores) -> None:

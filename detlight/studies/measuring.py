@@ -1,6 +1,7 @@
 """From runs to a comparison: each run's stored detections are scored again, on the same samples of the same images."""
 
 import csv
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -25,9 +26,10 @@ from detlight.reports.statistics import draw_images, resample_ap
 from detlight.studies.runs import Found, Run, last_stage
 
 COCO = PROTOCOLS["coco"]
-SAMPLES = 400  # which gives a standard error to about 4%
-THREADS = 8  # each holds one run's detections
-SHOWN_IMAGES = 4
+SAMPLES = 400  # which gives a standard error to about 4%; above MANY_IMAGES, half as many give it to 5%
+MANY_IMAGES = 1000
+THREADS = min(8, os.cpu_count() or 1)  # each holds one run's detections
+SHOWN_QUANTILES = (0.3, 0.5, 0.7, 0.9)  # of the number of objects; no run has a say in which images are drawn
 FEW_IMAGES = 20
 AP_TOLERANCE = 1e-5  # boxes are stored as x, y, width and height, whose rounding can tip a match
 
@@ -62,12 +64,13 @@ def measure(
     if angle not in angles:
         raise UserError(f"--angle {angle:g}: all runs were tested only at {', '.join(f'{each:g}' for each in angles)}")
     notes += _notes(found, angles, count)
-    with_objects = np.unique(annotations.image_indices)
-    shown = np.unique(with_objects[np.linspace(0, len(with_objects) - 1, SHOWN_IMAGES).astype(int)])
+    with_objects, objects = np.unique(annotations.image_indices, return_counts=True)
+    places = (len(objects) * np.array(SHOWN_QUANTILES)).astype(int)
+    shown = np.unique(with_objects[np.argsort(objects, kind="stable")[places]])
     test = _Test(
         {each: rotated_test_set(annotations, each) if each else annotations for each in angles},
         angle,
-        draw_images(count, SAMPLES),
+        draw_images(count, SAMPLES // 2 if count > MANY_IMAGES else SAMPLES),
         shown.tolist() if pictures else [],
     )
     with ThreadPoolExecutor(THREADS) as pool:  # the evaluator's loops release the GIL
@@ -77,7 +80,7 @@ def measure(
             for name, variant in found.variants.items()
         ]
     names = [source] if isinstance(source, str) else source
-    data = ", ".join(Path(name).name for name in names)
+    data = ", ".join(str(Path(*Path(name).parts[-2:])) for name in names)
     return Comparison(found.name, results, data, test.truths[angle], count, angle, angles, test.shown, notes)
 
 

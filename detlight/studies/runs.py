@@ -32,7 +32,12 @@ class Run:
     @property
     def settings(self) -> Config:
         """What makes it the variant that it is, under dotted keys."""
-        flat = flatten(_as_calls(self.config)) | {"svd": self.results.get("tested", {}).get("switches", {}).get("svd")}
+        *earlier, last = (flatten(_as_calls(stage)) for stage in _stages(self.config))
+        names = [stage["name"] for stage in self.config.get("stages", ())]
+        flat = last | {"names of stages": names or None}
+        for name, stage in zip(names, earlier, strict=False):
+            flat |= {f"stages.{name}.{key}": value for key, value in stage.items() if value != last.get(key)}
+        flat["svd"] = self.results.get("tested", {}).get("switches", {}).get("svd")
         return {
             key: value
             for key, value in flat.items()
@@ -66,8 +71,12 @@ def stamp_of(trained: Path, switches: Config) -> Config:
 
 def last_stage(config: Config) -> Config:
     """The fit that a run's results come from."""
-    own = {key: value for key, value in config.get("stages", [{}])[-1].items() if key != "name"}
-    return merge({key: value for key, value in config.items() if key != "stages"}, own)
+    return _stages(config)[-1]
+
+
+def _stages(config: Config) -> list[Config]:
+    base = {key: value for key, value in config.items() if key != "stages"}
+    return [merge(base, {key: own[key] for key in own if key != "name"}) for own in config.get("stages", [{}])]
 
 
 def find_runs(folders: Sequence[Path], names: Sequence[str] = (), baseline: str | None = None) -> Found:

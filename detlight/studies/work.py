@@ -111,7 +111,8 @@ def _is_trained(task: Task, config: Config) -> bool:
 
 def _open_tests(task: Task) -> Iterator[tuple[Path, Config, float, Config]]:
     """The folder, switches, angle and stamp of each test that is missing, or of other weights or switches."""
-    for folder, switches in ({task.folder: {}} | task.tests).items():
+    tests: dict[Path, Config] = {task.folder: {}, **task.tests}
+    for folder, switches in tests.items():
         stamp = stamp_of(task.folder, switches)
         for angle in task.angles if folder == task.folder else [0.0, *task.angles]:
             results = RunFolder(angle_folder(folder, angle)).results

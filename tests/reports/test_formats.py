@@ -42,3 +42,13 @@ def test_a_spreadsheet_gets_no_formula_and_unrounded_numbers():
     rows = [["=1+1", -0.123456], [" @x", None], ['a,"b"\n', 2]]
     read = list(csv.reader(io.StringIO(Table("T", ["variant", "AP"], rows).csv())))
     assert read[1:] == [["'=1+1", "-0.123456"], ["' @x", ""], ['a,"b"\\n', "2"]]
+
+
+def test_a_narrow_terminal_gets_every_figure_unbroken(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    figures = [f"+{number}.0 [-12.6, +11.6]" for number in range(5)]
+    Table("T", ["variant", *"abcde"], [["KL + voting + soft-NMS", *figures]]).print()
+    printed = capsys.readouterr().out
+    assert "continued" in printed
+    assert all(figure in printed for figure in figures)

@@ -210,10 +210,12 @@ def test_runs_scored_on_different_data_are_refused(copy):
         compare.main([str(copy), "--truth", VAL.replace("seed=0", "seed=2")])
 
 
-def test_a_limited_validation_set_is_compared_on_its_own_images(tmp_path):
+def test_a_staged_run_on_a_limited_validation_set_is_compared_on_its_own_images(tmp_path):
     limited = {"data.val": "scenes:count=12,seed=0,size=64", "trainer.limit_val_batches": 1, "trainer.max_epochs": 16}
-    assert fit(tmp_path / "run", limited | {"trainer.check_val_every_n_epoch": 16}) == 0
-    comparison = measure(find_runs([tmp_path / "run"]))
+    stages = [{"name": "first", "trainer": {"max_epochs": 1}}, {"name": "second"}]
+    assert fit(tmp_path / "run", limited | {"trainer.check_val_every_n_epoch": 16, "stages": stages}) == 0
+    comparison = measure(find_runs([tmp_path / "run", tmp_path / "run/first"]))
+    assert comparison.results[1].changes["names of stages"] == (["first", "second"], None)
     assert comparison.images == 4
     assert comparison.results[0].values("AP") == pytest.approx([results(tmp_path / "run")["AP"]])
     assert results(tmp_path / "run")["AP"] > 0
