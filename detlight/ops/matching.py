@@ -12,7 +12,7 @@ class BoxOverlaps(NamedTuple):
     """One value for each image and box, [B, N]."""
 
     iou: Tensor  # with the best positive target; 0 if there is none
-    index: Tensor  # of that target, the first on ties; 0 if there is none
+    index: Tensor  # type: ignore[assignment]  # of that target, the first on ties; 0 if there is none
     is_best: Tensor  # the box overlaps some positive target, and no other box overlaps that target more
     ignored_cover: Tensor  # the largest share of the box that lies inside one ignored target
 
