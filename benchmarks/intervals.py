@@ -12,7 +12,7 @@ from detlight.annotations import Annotations, DetectionTable, offsets_of
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.statistics import Difference, difference, draw_images, resample_ap
-from detlight.reports.tables import print_table
+from detlight.reports.tables import Cell, print_table
 
 OBJECTS, SIDE = 4, 40  # on each image, and in pixels
 
@@ -72,7 +72,7 @@ class World:
 
 def main() -> None:
     noises = {"mostly seeds": (0.15, 0.0), "both": (0.05, 0.3), "mostly images": (0.0, 0.6)}
-    rows = [
+    rows: list[list[Cell]] = [
         [name, seeds, *World(gain, *noise, seeds=seeds).coverage(trials=400, samples=50)]
         for name, noise in noises.items()
         for seeds, gain in ((2, 0.1), (3, 0.0), (3, 0.1))

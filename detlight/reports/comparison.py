@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from detlight.annotations import Annotations, DetectionTable
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.statistics import Difference, Samples, difference
-from detlight.reports.tables import Table
+from detlight.reports.tables import Cell, Table
 
 Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
 METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")
@@ -103,14 +103,14 @@ def tables(comparison: Comparison) -> dict[str, Table]:
     change = f"from {baseline.name} in points, with {comparison.intervals}"
 
     def scores(title: str, figures: dict[str, Any]) -> Table:
-        rows = [
+        rows: list[list[Cell]] = [
             [each.name, len(each.runs), *(_spread(each.values(figure)) for figure in figures.values())]
             for each in comparison.results
         ]
         return Table(title, ["variant", "seeds", *figures], rows)
 
     def differences(title: str, figures: dict[str, Any]) -> Table:
-        rows = [
+        rows: list[list[Cell]] = [
             [each.name, *(_interval(comparison.difference(each, figure)) for figure in figures.values())]
             for each in others
         ]
@@ -139,11 +139,11 @@ def numbers(comparison: Comparison) -> Table:
     """Every figure unrounded and as a fraction, one to a row."""
     figures: list[tuple[str, float, Quantity]] = [(name, comparison.angle, name) for name in METRICS]
     figures += [("AP", angle, angle) for angle in comparison.angles if angle != comparison.angle]
-    rows = []
+    rows: list[list[Cell]] = []
     for result in comparison.results:
         for metric, angle, figure in figures:
             values = result.values(figure)
-            own = [result.name, metric, angle, len(values), float(values.mean()), _deviation(values)]
+            own: list[Cell] = [result.name, metric, angle, len(values), float(values.mean()), _deviation(values)]
             is_baseline = result is comparison.results[0]
             change = [None] * 5 if is_baseline else vars(comparison.difference(result, figure)).values()
             rows.append([*own, *change])
@@ -152,7 +152,7 @@ def numbers(comparison: Comparison) -> Table:
 
 
 def runs(comparison: Comparison) -> Table:
-    rows = [
+    rows: list[list[Cell]] = [
         [result.name, run.seed, *(float(run.figures[name][0]) for name in METRICS)]
         for result in comparison.results
         for run in result.runs

@@ -124,14 +124,14 @@ def _variants(given: Any, shared: Config) -> list[Variant]:
     trained = [name for name, keys in own.items() if "from" not in keys]
     variants = []
     for name, keys in own.items():
-        source, switches = keys.get("from", name), keys.get("test", {})
+        source, switches = str(keys.get("from", name)), keys.get("test", {})
         if {"from", "test"} & keys.keys() and (keys.keys() != {"from", "test"} or not isinstance(switches, dict)):
             raise UserError(
                 f"variant {name!r}: one that reuses checkpoints has just two keys, as in "
                 "{from: KL, test: {voting: true}}"
             )
         if source not in trained:
-            hint = did_you_mean(str(source), trained)
+            hint = did_you_mean(source, trained)
             raise UserError(f"variant {name!r}: `from` must name a variant that is trained, not {source!r}.{hint}")
         variants.append(Variant(name, merge(shared, own[source]), source, switches))
     return variants
