@@ -21,6 +21,7 @@ model:
     test_candidates: 600
     test_proposals: 200
   head: {hidden: [256, 256], samples: 128, positive_fraction: 0.5, canonical_side: 96}
+  postprocess: {score_threshold: 0.01}
   optimization:
     optimizer: adamw
     lr: 1e-3
