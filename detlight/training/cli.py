@@ -92,3 +92,5 @@ def _quieten_lightning() -> None:
     disable_possible_user_warnings()
     for message in ("LightningCLI's args parameter", "GPU available but not used", ".*LeafSpec.* is deprecated"):
         warnings.filterwarnings("ignore", message=message)
+    # A 1 x 1 convolution's gradient lies in memory in the same way, whatever the strides of its last two axes.
+    warnings.filterwarnings("ignore", message=r"(?s)Grad strides do not match.*grad.sizes\(\) = \[\d+, \d+, 1, 1\]")

@@ -39,6 +39,11 @@ def run_experiment(config: Config, name: str = "run") -> int:
         if ranks.rank() > 0:
             return ranks.exit_status(2)
         raise
+    except RuntimeError as error:
+        if not ranks.lost_contact(error):
+            raise
+        # A traceback from every other rank would bury the one line that gives the cause.
+        raise UserError(f"rank {ranks.rank()} stops because another rank has failed or was killed") from None
     ranks.say(f"Finished. Results, metrics and checkpoints are in {folder.path}")
     if folder.pictures.exists():
         ranks.say(f"Pictures of the detections are in {folder.pictures}")

@@ -63,6 +63,11 @@ def exit_status(status: int) -> int:
     return 0 if rank() > 0 and _STARTED_BY_FIRST in os.environ else status
 
 
+def lost_contact(error: RuntimeError) -> bool:
+    """Whether this is gloo's report that another rank's process is gone; it has no type of its own."""
+    return count() > 1 and any(words in str(error) for words in ("closed by peer", "reset by peer", "Broken pipe"))
+
+
 def say(text: str) -> None:
     if rank() == 0:
         print(text, flush=True)

@@ -48,6 +48,10 @@ def spoil_the_weights(model):
     model.detector.head.classifier.bias.data.fill_(torch.inf)
 
 
+def meet_a_damaged_image(model):
+    raise UserError("a.jpg: damaged")  # as its loader would, with no word to the other ranks
+
+
 def fill_the_disk(model):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -90,7 +94,7 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_for_a_requeue(unbroken, 
     assert_same_run(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize(("rank", "fault"), [(1, spoil_the_weights), (0, fill_the_disk)])
+@pytest.mark.parametrize(("rank", "fault"), [(1, spoil_the_weights), (1, meet_a_damaged_image), (0, fill_the_disk)])
 def test_a_fault_on_one_rank_stops_all_and_keeps_the_last_checkpoint(tmp_path, rank, fault):
     assert finish(start(flags(tmp_path), 2, partial(at_step, 4, rank, fault))) == [2, 2]
     assert checkpoint(tmp_path)["global_step"] == 3
