@@ -1,4 +1,4 @@
-"""Opening a file of COCO train's size beside pycocotools, and the loader's speed on one core."""
+"""Opening a file of COCO train's size beside pycocotools, both without images, and the loader's speed on one core."""
 
 import json
 import statistics
