@@ -67,7 +67,8 @@ class DetectionDataset(Dataset[Example]):
         if self.augmentation:
             sample, angle = self._augment(sample, self.augmentation, random)
         else:
-            sample, angle = sample.resized(*resized_size(*sample.size, self.size.short_side, self.size.long_side)), 0.0
+            height, width = sample.size
+            sample, angle = sample.resized(*resized_size(height, width, self.size.short_side, self.size.long_side)), 0.0
         sample = sample.clipped(MIN_SIDE)
         target = {
             "boxes": torch.from_numpy(sample.boxes).float(),
@@ -95,7 +96,7 @@ class DetectionDataset(Dataset[Example]):
         # It is the turned image that must fit the size, or memory would depend on the angle.
         canvas = turned_size(sample.size, angle) if rotation and rotation.expand else sample.size
         short_side = int(scaling.choice(self.size.train_short_sides or [self.size.short_side]))
-        scaled = resized_size(*canvas, short_side, self.size.long_side)
+        scaled = resized_size(canvas[0], canvas[1], short_side, self.size.long_side)
         if not rotation:
             return sample.resized(*scaled), angle
         method: Literal["ellipse", "largest"] = "largest" if rotation.labels == "largest" else "ellipse"

@@ -56,7 +56,7 @@ def _moon(random: Generator) -> np.ndarray:
     first, last, depth = random.uniform([0.75, 0.75, 0.45], [1.3, 1.3, 0.7])
     back = _polar(np.linspace(first, 2 * np.pi - last, 32), 1.0)
     along = np.linspace(0, 1, 18)[1:-1, None]
-    hollow = back[-1] + along * (back[0] - back[-1]) - [depth, 0] * np.sin(np.pi * along) ** 0.8
+    hollow = back[-1] + along * (back[0] - back[-1]) - np.array([depth, 0]) * np.sin(np.pi * along) ** 0.8
     return np.concatenate([back, hollow]) + np.array([0.2, 0])
 
 

@@ -42,7 +42,7 @@ def vet(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotation
             problems += missing + unreadable + contradictions
 
     boxes, inside = annotations.boxes, _inside_share(annotations)
-    empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
+    empty = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) <= 0
     overhang = np.maximum(-boxes[:, :2], boxes[:, 2:] - _frames(annotations, annotations.sizes)).max(axis=1)
     problems += _misread_boxes(draft, annotations, empty, np.where(empty | (overhang > SLACK), inside, 1))
     repairs["boxes with no area, dropped"] = int(empty.sum())
@@ -109,6 +109,7 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     read, known = orientations > 0, (written > 0).all(axis=1)
     differs = read & ~(abs(written - actual) < SLACK).all(axis=1)
     fits_actual = _fits(annotations, actual)
+    judged = np.logical_and(known, np.diff(annotations.offsets) > 0)
     pairs = [tuple(pair) for pair in np.hstack([written, actual])[differs].tolist()]
     # A size is only stale if boxes lie beyond it but inside the image; that clears the same mistake in other files.
     proofs = _fit_only(annotations, actual, written)[differs]
@@ -116,8 +117,8 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     problems = [
         f"{draft.name_image(index)} gives the size {pair[1]} x {pair[0]}, but the image is {pair[3]} x {pair[2]}; "
         "was it resized or turned after labelling? If the boxes are right, correct or delete the size"
-        for index, pair in zip(np.flatnonzero(differs), pairs, strict=True)
-        if known[index] and len(annotations.rows(index)) and not (pair in stale and fits_actual[index])
+        for index, pair in zip(np.flatnonzero(differs).tolist(), pairs, strict=True)
+        if judged[index] and not (pair in stale and fits_actual[index])
     ]
     settled = replace(annotations, sizes=np.where(read[:, None], actual, written), ignore_exif=ignore_exif)
     return settled, int((differs & known).sum()) - len(problems), problems
@@ -142,7 +143,7 @@ def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, in
     bad = inside < 0.5
     if bad.sum() > max(len(boxes) / 4, min(len(boxes) / 2, 10)):
         return [
-            f"{draft.name_object(bad.argmax())} has no area or lies mostly outside the image, like {bad.sum()} of "
+            f"{draft.name_object(int(bad.argmax()))} has no area or lies mostly outside the image, like {bad.sum()} of "
             f"{len(boxes)} boxes; are corners, centres and sizes mixed up, or were the images resized?"
         ]
     return []

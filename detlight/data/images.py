@@ -123,7 +123,7 @@ def _opened(source: str | Path | io.BytesIO, name: str | Path) -> Iterator[Image
 
 def _header(image: Image.Image) -> Header:
     # The base class's method, since the PNG one decodes the whole picture in search of a trailing tag.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     orientation = int(orientation) if orientation in range(1, 9) else 1
     if image.format == "TIFF" and orientation >= 5:
         return Header(image.width, image.height, orientation)

@@ -63,7 +63,7 @@ def _segment(colors: np.ndarray, scale: float, settings: SelectiveSearch) -> np.
     try:
         from skimage.segmentation import felzenszwalb
     except ImportError as error:
-        raise UserError("selective search needs scikit-image: pip install 'detlight[rcnn]'") from error
+        raise UserError("selective search needs scikit-image: pip install '.[rcnn]' in the checkout") from error
     return felzenszwalb(colors, scale=scale, sigma=settings.sigma, min_size=settings.min_segment)
 
 

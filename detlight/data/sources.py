@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -144,6 +145,7 @@ def _union(parts: list[Annotations], located: bool) -> Annotations:
     def join(columns: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([column[keep] for column, keep in zip(columns, kept, strict=True)])
 
+    objects: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in OBJECT_COLUMNS}
     return Annotations(
         classes=tuple(classes),
         category_ids=_ids_for(classes, own, list(own.values())),
@@ -154,7 +156,7 @@ def _union(parts: list[Annotations], located: bool) -> Annotations:
         read_outlines=partial(_join_outlines, [(part.read_outlines, len(part.boxes)) for part in parts]),
         ignore_exif=join(np.zeros(len(part), bool) if part.ignore_exif is None else part.ignore_exif for part in parts),
         repairs=dict(sum((Counter(part.repairs) for part in parts), Counter())),
-        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in OBJECT_COLUMNS},
+        **objects,
     )
 
 

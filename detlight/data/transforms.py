@@ -86,7 +86,7 @@ def _build(entry: Any) -> Any:
     arguments = {"transforms": given} if isinstance(given, list) else {} if given is None else given
     if not isinstance(arguments, dict):
         raise UserError(f"{KEY}: {name} takes arguments by name, as in `{name}: {{p: 0.5}}`, not {given!r}")
-    parameters = inspect.signature(KNOWN[name].__init__).parameters
+    parameters = inspect.signature(KNOWN[name].__init__).parameters  # type: ignore[misc]
     for argument in arguments:
         if argument not in parameters:  # albumentations would only warn
             raise UserError(f"{KEY}: {name} has no argument {argument!r}.{did_you_mean(str(argument), parameters)}")

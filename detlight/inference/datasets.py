@@ -69,7 +69,7 @@ def _batches(predictor: Predictor, annotations: Annotations, proposals: Proposal
     plan = evaluation_batches(annotations, predictor.size, GPU_BATCH_SIZE if on_gpu else 1)
     loader: DataLoader = DataLoader(
         DetectionDataset(annotations, predictor.size, proposals=proposals),
-        batch_sampler=[[(0, index) for index in indices] for indices in plan],  # type: ignore[arg-type]
+        batch_sampler=[[(0, index) for index in indices] for indices in plan],
         collate_fn=collate,
         num_workers=GPU_WORKERS if on_gpu else 0,
     )

@@ -93,7 +93,7 @@ def load(
     known = [field.name for field in fields(PostprocessSettings)]
     for name in postprocess.keys() - known:
         raise UserError(f"there is no post-processing setting {name!r}.{did_you_mean(name, known)}")
-    description = read_checkpoint(checkpoint)["detlight"]
+    description = read_checkpoint(os.fspath(checkpoint))["detlight"]
     detector = rebuild(description, **postprocess).to(_usable_device(device))
     if svd is not None and detector.head is not None:
         compress_head(detector.head, svd)
@@ -114,7 +114,7 @@ def _usable_device(name: str | torch.device | None) -> torch.device:
 
 def _pixels(image: Any) -> NDArray[np.uint8]:
     if isinstance(image, str | os.PathLike):
-        return read_image(image)
+        return read_image(os.fspath(image))
     if isinstance(image, Image.Image):
         return rgb_pixels(image)
     if isinstance(image, Tensor) and image.ndim == 3:

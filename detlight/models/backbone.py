@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         return self.fpn([maps[pick] for pick in self.picks])
 
 
-def _create_body(settings: BackboneSettings) -> nn.Module:
+def _create_body(settings: BackboneSettings) -> Any:
     """The model up to the coarsest stride in use."""
     with torch.device("meta"):
         outline: Any = create_model(replace(settings, pretrained=False), features_only=True)

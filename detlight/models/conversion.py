@@ -13,7 +13,7 @@ from detlight.models.layers import FrozenNorm
 from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
 
 # Blocks in each stage, the channels of the first block's second convolution, and whether blocks are bottlenecks.
-_RESNETS = {
+_RESNETS: dict[tuple[tuple[int, ...], tuple[int, ...], bool], str] = {
     ((2, 2, 2, 2), (64, 64), False): "resnet18",
     ((3, 4, 6, 3), (64, 64), False): "resnet34",
     ((3, 4, 6, 3), (64, 64), True): "resnet50",

@@ -47,7 +47,7 @@ class Detector(nn.Module):
             raise UserError("variance voting needs variances: train with model.head.box_loss: KLLoss")
         if self.head is not None and self.head.settings.pretrained and backbone.pretrained:
             copy_classifier_layers(backbone, self.head.hidden)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """The terms to add up: `rpn_objectness`, `rpn_box`, `head_class` and `head_box`."""

@@ -32,10 +32,12 @@ def anchor_coverage(
 def best_overlaps(annotations: Annotations, size: ImageSize, strides: Sequence[int], anchors: Anchors) -> np.ndarray:
     """The highest IoU of any anchor with each box that training would match, at the test-time size."""
     annotations = annotations.keep_objects(
-        ~(annotations.crowd | annotations.difficult) & annotations.sizes.all(axis=1)[annotations.image_indices]
+        ~(annotations.crowd | annotations.difficult) & annotations.sizes[annotations.image_indices].all(axis=1)
     )
     sizes = annotations.sizes.clip(1)
-    resized = np.array([resized_size(*sides, size.short_side, size.long_side) for sides in sizes.tolist()])
+    resized = np.array(
+        [resized_size(height, width, size.short_side, size.long_side) for height, width in sizes.tolist()]
+    )
     before, after = (torch.tensor(sides[annotations.image_indices, ::-1].copy()) for sides in (sizes, resized))
     boxes = torch.tensor(annotations.boxes).clamp(min=0).minimum(before.repeat(1, 2)) * (after / before).repeat(1, 2)
     padded = (after / SIZE_MULTIPLE).ceil() * SIZE_MULTIPLE

@@ -146,7 +146,7 @@ class DetectionData(LightningDataModule):
             cores = len(os.sched_getaffinity(0)) if on_gpu else 0
             workers = min(MOST_WORKERS, cores // self.trainer.num_devices)
         return DataLoader(
-            dataset,  # type: ignore[arg-type]
+            dataset,
             batch_sampler=batches,
             collate_fn=collate,
             num_workers=workers,
@@ -191,5 +191,5 @@ def _keys(batches: Sequence[Sequence[int]]) -> list[list[Key]]:
 def _checksum(annotations: Annotations) -> int:
     checksum = zlib.crc32(repr(annotations.classes).encode())
     for name in ("sizes", "offsets", "boxes", "class_indices", "crowd", "difficult"):
-        checksum = zlib.crc32(np.ascontiguousarray(getattr(annotations, name)), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(getattr(annotations, name)).data, checksum)
     return checksum

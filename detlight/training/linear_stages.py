@@ -101,8 +101,8 @@ def fit_box_ridge(detector: Detector, batches: Iterable[Batch]) -> None:
         overlaps = match_boxes(boxes, image.boxes, image.objects, image.ignored)
         close = overlaps.iou[0] > RIDGE_IOU
         boxes, objects = boxes[close], overlaps.index[0, close]
-        deltas = regressor.coder.encode(image.boxes[0, objects], boxes)
-        found.append([part.cpu() for part in (_embed(detector, image, boxes)[1], deltas, image.labels[0, objects])])
+        wanted = regressor.coder.encode(image.boxes[0, objects], boxes)
+        found.append([part.cpu() for part in (_embed(detector, image, boxes)[1], wanted, image.labels[0, objects])])
     features, deltas, labels = (torch.cat(column).numpy() for column in zip(*found, strict=True))
     scale = _scale(features)
     for label in np.unique(labels).tolist():

@@ -26,7 +26,7 @@ from detlight.training.validation import ValidatedBatch, Validation, summarize, 
 class DetectionModule(LightningModule):
     """The `model` section of a config; docs/configs.md explains each key."""
 
-    trainer: Trainer
+    trainer: Trainer  # type: ignore[override]
 
     def __init__(
         self,

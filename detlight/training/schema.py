@@ -51,7 +51,7 @@ def resolve_fit(config: Config, earlier_stages: Collection[str] = (), check_path
     trainer = _trainer(given.pop("trainer", None) or {})
     if not check_paths:
         given = merge({"data": {"train": "DATA"}}, given)
-    resolved = _section(_Fit, given, "", also=("trainer", "stages", "extends")) | {"trainer": trainer}
+    resolved: Config = _section(_Fit, given, "", also=("trainer", "stages", "extends")) | {"trainer": trainer}
     data, model = resolved["data"], resolved["model"]
     if not 0 <= resolved["seed_everything"] < 2**32:
         raise UserError("seed_everything must be between 0 and 4294967295")
@@ -76,7 +76,7 @@ def _check_together(data: Config, model: Config, solver: str) -> None:
     if all(model[part] is None or part in model["frozen"] for part in ("backbone", "rpn", "head")):
         raise UserError("model.frozen leaves nothing to train")
     if solver != "gradient" and find_spec("sklearn") is None:
-        raise UserError(f"solver: {solver} needs scikit-learn: pip install 'detlight[rcnn]'")
+        raise UserError(f"solver: {solver} needs scikit-learn: pip install '.[rcnn]' in the checkout")
 
 
 def _trainer(given: Any) -> Config:

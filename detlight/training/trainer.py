@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Trainer(pl.Trainer):
+    callbacks: list[pl.Callback]
+    log_every_n_steps: int
     steps_per_epoch: int
     total_steps: int
 

@@ -18,7 +18,7 @@ SECTIONS = {
 
 def check_dashboard(settings: WandbSettings) -> None:
     if find_spec("wandb_workspaces") is None:
-        raise UserError("--dashboard needs wandb-workspaces: pip install 'detlight[dashboard]'")
+        raise UserError("--dashboard needs wandb-workspaces: pip install '.[dashboard]' in the checkout")
     if settings.group is None:
         raise UserError("--dashboard shows one W&B group, and these runs are in none; a study's runs are")
 
