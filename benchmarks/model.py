@@ -68,7 +68,7 @@ class Case:
         """Ours and the peer's, each from uint8 images on the host to updated weights."""
         peer = self.peer()
         detector, (images, targets) = from_torchvision(peer), self.inputs()
-        loss = torch.compile(detector.loss, fullgraph=True) if compiled else detector.loss
+        loss = torch.compile(detector.loss, fullgraph=True, mode="reduce-overhead") if compiled else detector.loss
 
         def peer_terms() -> dict[str, Tensor]:
             on_device = [{key: value.to(self.device) for key, value in target.items()} for target in targets]
@@ -181,7 +181,7 @@ def main() -> None:
             notes.append(f"| {name} | " + " | ".join(f"{figure:,.0f}" for figure in figures) + " |")
             if on_gpu and case.height == 800:
                 torch.compiler.reset()
-                yield compare(f"Compiled step, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
+                yield compare(f"Step with CUDA graphs, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
         for case in (replace(case, images=1) for case in cases):
             yield compare(f"Inference, {case}", *case.predictions(), rounds=max(5, rounds), wait=wait)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from detlight.config import Config
 from detlight.data.selective_search import SelectiveSearch
+from detlight.errors import UserError
 from detlight.models.checkpoints import describe, load_initial_weights
 from detlight.models.detector import Detector
 from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
@@ -37,7 +38,7 @@ class DetectionModule(LightningModule):
         optimization: Optimization = Optimization(),
         weights: str | list[str] | None = None,
         frozen: tuple[Literal["backbone", "rpn", "head"], ...] = (),
-        compile: bool = False,
+        compile: bool | Literal["cuda_graphs"] = False,
     ) -> None:
         super().__init__()
         self.architecture = backbone, rpn, head, postprocess
@@ -59,7 +60,10 @@ class DetectionModule(LightningModule):
             if (module := getattr(self.detector, part)) is not None:
                 module.requires_grad_(False).eval()  # eval, or batch norm would still move its statistics
         self.average = deepcopy(self.detector).requires_grad_(False) if self.optimization.ema_decay else None
-        self.measure = torch.compile(self.detector.measure) if self.compiles else self.detector.measure
+        mode = "reduce-overhead" if self.compiles == "cuda_graphs" else None
+        if mode and data.trainer.accumulate_grad_batches > 1:
+            raise UserError("model.compile: cuda_graphs cannot accumulate gradients, which each replay overwrites")
+        self.measure = torch.compile(self.detector.measure, mode=mode) if self.compiles else self.detector.measure
 
     @property
     def predictor(self) -> Detector:
