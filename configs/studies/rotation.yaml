@@ -10,4 +10,7 @@ variants:
   ellipse + uncertainty:
     data.augmentation.rotation: {labels: ellipse}
     model.head.box_loss: RotationUncertaintyLoss
+  ellipse + uncertainty at 45:
+    data.augmentation.rotation: {labels: ellipse}
+    model.head.box_loss: {class_path: RotationUncertaintyLoss, delta: 45}
   true outline: {data.augmentation.rotation: {labels: outline}}
