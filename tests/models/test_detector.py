@@ -148,3 +148,15 @@ def test_a_warped_crop_has_its_context_and_the_mean_colour_outside_the_image():
 def test_impossible_settings_are_named(changes, message):
     with pytest.raises(UserError, match=message):
         tiny_detector(**changes)
+
+
+@pytest.mark.parametrize("part", ["rpn", "head"])
+def test_each_image_s_angle_reaches_its_own_rows_of_the_loss(part):
+    detector, batch, seen = tiny_detector(), random_batch(), []
+    batch.angles = torch.tensor([12.0, -30.0])
+    getattr(detector, part).regressor.loss.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    detector.loss(batch)
+    [match] = seen
+    for boxes, objects, angle in zip(batch.boxes, batch.objects, batch.angles, strict=True):
+        own = (match.target_boxes[:, None] == boxes[objects]).all(-1).any(-1)
+        assert match.angles[own].unique().tolist() == [angle]
