@@ -1,5 +1,6 @@
-"""What all commands share: how they end when something is wrong."""
+"""What all commands share: how they start, and how they end when something is wrong."""
 
+import gc
 import sys
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ from detlight.errors import UserError
 
 def run(main: Callable[[], int | None]) -> None:
     """Exit with `main`'s status, or with status 2 and one line if the user's input or files are at fault."""
+    # Importing torch makes a million objects that never die, and each full collection would walk them all again.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         sys.exit(main())
     except (UserError, OSError) as error:
@@ -15,3 +18,5 @@ def run(main: Callable[[], int | None]) -> None:
         message = str(error).strip().rpartition("UserError: ")[2]
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # so would those at exit

@@ -15,8 +15,6 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-
 from detlight.config import Config, differing_keys, to_yaml
 from detlight.errors import UserError
 from detlight.storage import PARTIAL_SUFFIX, write_atomically, write_text
@@ -104,6 +102,8 @@ class RunFolder:
             if self.results.exists():
                 raise UserError(f"{self.path} holds a finished run, but not {self.last}. Choose another --run_dir.")
             return {"global_step": 0}
+        import torch  # not at the top: `compare` reads run folders without it
+
         try:
             checkpoint = torch.load(self.last, map_location="cpu", weights_only=True, mmap=True)
         except (RuntimeError, EOFError, pickle.UnpicklingError):
@@ -151,6 +151,8 @@ def fresh_folder(name: str) -> Path:
 
 
 def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+    import torch
+
     with write_atomically(path) as file:
         try:
             torch.save(checkpoint, file)
