@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
     parser.add_argument("--checkpoint", required=True, metavar="FILE")
     parser.add_argument("--out", metavar="DIR", help="default: a new predictions* in this folder")
-    parser.add_argument("--draw_score", type=float, default=0.5, metavar="X", help="least score of a drawn box")
+    parser.add_argument("--draw_score", type=float, default=0.5, metavar="X", help="least score drawn (0.5)")
     parser.add_argument("--pictures", action=argparse.BooleanOptionalAction, default=True)
     add_switches(parser)
     return parser.parse_args(argv)
@@ -69,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     write_text(out / "detections.json", json.dumps(results))
     skipped = f"; {unreadable:,} could not be read" if unreadable else ""
     print(f"{len(results):,} detections in {len(files) - unreadable:,} images are in {out}{skipped}")
+    if arguments.pictures and results and (best := max(row["score"] for row in results)) < arguments.draw_score:
+        print(f"No box is drawn, since the best score is {best:.2f}: train longer, or lower --draw_score")
     return 2 if unreadable else 0
 
 

@@ -1,7 +1,7 @@
-# The losses that box_losses.yaml leaves out, briefly and with one seed: it shows that they train, not which is best.
+# The losses that box_losses.yaml leaves out, on half its schedule.
 base: ../bccd/faster_rcnn.yaml
 common: {trainer.max_epochs: 3}
-seeds: [0]
+seeds: [0, 1, 2]
 variants:
   L1: {model.head.box_loss: L1Loss}
   L2: {model.head.box_loss: L2Loss}

@@ -38,6 +38,8 @@ def read_detections(path: str | Path, annotations: Annotations) -> DetectionTabl
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(f"there is no file or folder of detections at {path}")
+    if (path / "detections.json").is_file():  # the folder of a run or of `predict`
+        return _read_coco(path / "detections.json", annotations)
     if path.is_dir():
         return _read_devkit(path, annotations)
     if path.suffix.lower() == ".txt":

@@ -22,7 +22,7 @@ from detlight.data.voc import read_voc_folder, read_voc_split
 from detlight.errors import UserError, did_you_mean
 
 Source = str | os.PathLike[str]
-FORMS = "a COCO .json file, a VOC split .txt file or a folder of VOC .xml files"
+FORMS = "a COCO .json file or its folder (such as train/), a VOC split .txt file or a folder of VOC .xml files"
 
 log = logging.getLogger(__name__)
 

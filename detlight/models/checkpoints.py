@@ -53,7 +53,7 @@ def save(detector: Detector, path: str | Path, short_side: int = 800, long_side:
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
     if not path.is_file():
-        hint = f"; did you mean {path}/checkpoints/last.ckpt?" if (path / "checkpoints").is_dir() else ""
+        hint = f"; did you mean {path}/checkpoints/best.ckpt?" if (path / "checkpoints").is_dir() else ""
         raise UserError(f"there is no checkpoint file {path}{hint}")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -99,7 +99,7 @@ class Comparison:
 def tables(comparison: Comparison) -> dict[str, Table]:
     """All that have any rows, by a name that suits a file or a key."""
     baseline, *others = comparison.results
-    spread = "in points: mean ± standard deviation over seeds"
+    spread = "in points (AP times 100): mean ± standard deviation over seeds"
     change = f"from {baseline.name} in points, with {comparison.intervals}"
 
     def scores(title: str, figures: dict[str, Any]) -> Table:
@@ -175,10 +175,11 @@ def _verdict(name: str, baseline: str, change: Difference) -> str:
     interval = f"{_points(change.low)} to {_points(change.high)}"
     if change.seed_error is None:
         return (
-            f"{name} differs from {baseline} by {_points(change.mean)} AP. With one seed, training noise cannot be "
-            f"judged: the interval, {interval}, covers only the choice of test images. Run three seeds or more."
+            f"{name} differs from {baseline} by {_points(change.mean)} AP points. With one seed, training noise "
+            f"cannot be judged: the interval, {interval}, covers only the choice of test images. "
+            "Run three seeds or more."
         )
-    figures = f"{_points(change.mean)} AP, with a 95% interval of {interval}"
+    figures = f"{_points(change.mean)} AP points, with a 95% interval of {interval}"
     if change.clear:
         return f"{name} is {'better' if change.mean > 0 else 'worse'} than {baseline}: {figures}."
     if change.low == change.high:

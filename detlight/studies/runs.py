@@ -112,7 +112,7 @@ def find_runs(folders: Sequence[Path], names: Sequence[str] = (), baseline: str 
 def read_run(path: Path) -> Run:
     folder = RunFolder(path)
     if not folder.results.exists():
-        raise UserError(f"{path} has not finished")
+        raise UserError(f"{path} has not finished, or has failed")
     results = _read(folder.results)
     if results.get("AP") is None or not folder.detections.exists():
         raise UserError(f"{path} has no scored detections; a run needs data.val and model.head for that")

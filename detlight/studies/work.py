@@ -27,6 +27,7 @@ from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of
 from detlight.training import signals
 from detlight.training.cli import Parts
 from detlight.training.experiment import run_experiment
+from detlight.training.module import DetectionModule
 from detlight.training.run_folder import RunFolder, write_json
 from detlight.training.stages import resolve, stage_configs
 
@@ -60,10 +61,13 @@ def _check(config: Config, switches: Config) -> None:
     if config["data"]["val"] is None or config["model"]["head"] is None:
         raise UserError("a study compares detections, so it needs data.val and model.head")
     if switches:  # these would otherwise fail only after a whole training
-        tested = resolve(merge(_with_switches(config, switches), {"trainer": {"devices": 1}}), check_paths=False)
-        _, _, head, postprocess = Parts(tested).model.architecture
+        _, _, head, postprocess = _model(resolve(_with_switches(config, switches), check_paths=False)).architecture
         if postprocess.voting and not (head and head.box_loss and head.box_loss.needs_variance):
             raise UserError("voting needs `from` to name a variant that learns variances, as with KLLoss")
+
+
+def _model(config: Config) -> DetectionModule:
+    return Parts(merge(config, {"trainer": {"devices": 1}})).model
 
 
 def carry_out(task: Task) -> int:
@@ -100,9 +104,9 @@ def _is_trained(task: Task, config: Config) -> bool:
         return False
     try:
         folder.refuse_changes(config)
-        for stage in stage_configs(config, folder.path).values() if "stages" in config else ():
+        for stage in stage_configs(config, folder.path).values() if "stages" in config else [config]:
             if (part := RunFolder(stage["run_dir"])).record.exists():
-                part.refuse_changes(stage)
+                part.refuse_changes(stage, _model(stage).fingerprints())
     except UserError as error:
         raise UserError(f"{error}. Or rename the variant, or remove {folder.path.parent} to train it anew.") from None
     changes = differing_keys(folder.recorded_config(), config)

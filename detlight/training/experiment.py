@@ -52,10 +52,11 @@ def run_experiment(config: Config, name: str = "run") -> int:
 
 def _fit_stages(config: Config, top: RunFolder) -> None:
     stages = stage_configs(config, top.path)
+    losses = {name: Parts(stage).model.fingerprints() for name, stage in stages.items()}
     with ExitStack() as cleanup:
         cleanup.callback(top.release)
         run_id = ranks.on_first(lambda: top.claim(config, {}))
-        if ranks.on_first(lambda: is_finished(top, stages)):
+        if ranks.on_first(lambda: is_finished(top, stages, losses)):
             ranks.say(f"{top.path} is finished already; nothing to do.")
             return
         ranks.on_first(lambda: top.results.unlink(missing_ok=True))  # the last stage keeps its own
@@ -74,9 +75,10 @@ def _fit(config: Config, parts: Parts, folder: RunFolder) -> bool:
     """One ordinary fit. Returns whether a request to stop came too late to be acted on."""
     trainer, model, data = parts.trainer, parts.model, parts.datamodule
     recorder = Recorder(trainer, model, folder, config["checkpoint_minutes"])
+    fingerprints = data.fingerprints() | model.fingerprints()
     with ExitStack() as cleanup:
         cleanup.callback(folder.release)
-        run_id = ranks.on_first(lambda: folder.claim(config, data.fingerprints()))
+        run_id = ranks.on_first(lambda: folder.claim(config, fingerprints))
         step = ranks.on_first(lambda: _first_step(folder, trainer.total_steps))
         if step is None:
             ranks.say(f"{folder.path} is finished already; nothing to do.")
@@ -90,9 +92,7 @@ def _fit(config: Config, parts: Parts, folder: RunFolder) -> bool:
         pl.seed_everything(config["seed_everything"], verbose=False)
         ranks.on_each(lambda: model.build(data, config))
         ranks.on_first(
-            lambda: folder.note_start(
-                run_id, config, data.fingerprints(), step=step, ranks=ranks.count(), device=str(device)
-            )
+            lambda: folder.note_start(run_id, config, fingerprints, step=step, ranks=ranks.count(), device=str(device))
         )
         data.load_proposals(folder.path / "proposals")
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from detlight.config import Config
 from detlight.data.selective_search import SelectiveSearch
 from detlight.errors import UserError
+from detlight.losses import BoxLoss
+from detlight.losses.vetting import code_checksums, vet
 from detlight.models.checkpoints import describe, load_initial_weights
 from detlight.models.detector import Detector
 from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
@@ -50,9 +52,19 @@ class DetectionModule(LightningModule):
         self.validated: list[ValidatedBatch] = []
         self.validation: Validation | None = None  # until it is recorded
 
+    @property
+    def given_losses(self) -> list[BoxLoss]:
+        return [part.box_loss for part in self.architecture[1:3] if part and part.box_loss is not None]
+
+    def fingerprints(self) -> dict[str, int]:
+        """Checksums that change when the user's own loss is edited."""
+        return {name: checksum for loss in self.given_losses for name, checksum in code_checksums(loss).items()}
+
     def build(self, data: DetectionData, config: Config) -> None:
         """Make the detector, whose classes come from the data."""
         self.data, self.config = data, config
+        for loss in self.given_losses:
+            vet(loss, data.trainer.strategy.root_device)
         self.detector = Detector(data.train.classes, *self.architecture)
         for path in self.initial_weights:
             load_initial_weights(self.detector, path)

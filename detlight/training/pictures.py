@@ -11,6 +11,7 @@ from detlight.reports.drawing import draw_boxes, save_image
 
 COUNT = 6
 SHOWN_SCORE = 0.5
+UNSURE_SHOWN = 5  # if no score is that high, as after a short run
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def choose_examples(annotations: Annotations, table: DetectionTable) -> list[Exa
     """Evenly spaced images, the same for every run on this data."""
     examples = []
     for index in np.unique(np.linspace(0, len(annotations) - 1, COUNT).astype(int)).tolist():
-        shown = (table.image_indices == index) & (table.scores >= SHOWN_SCORE)
+        own = np.flatnonzero(table.image_indices == index)  # best first
+        shown = own[: int((table.scores[own] >= SHOWN_SCORE).sum()) or UNSURE_SHOWN]
         sigmas = None if table.sigmas is None else table.sigmas[shown]
         found = table.boxes[shown], table.class_indices[shown], table.scores[shown], sigmas
         examples.append(Example(load_image(annotations, index), annotations.classes, *found))

@@ -70,8 +70,10 @@ class RunFolder:
             for key, (old, new) in differing_keys(record["config"], config).items()
             if (key == "stages" if staged else not any(fnmatch(key, free) for free in FREE_KEYS))
         ]
-        if fingerprints and not changes:
-            changes = [f"the content of {key}" for key in differing_keys(record["fingerprints"], fingerprints)]
+        if fingerprints and not changes and self.last.exists():  # until then, a mended file mixes with nothing
+            changes = [
+                f"the content of {key}" for key, new in fingerprints.items() if record["fingerprints"].get(key) != new
+            ]
         if changes:
             raise UserError(f"{self.path} holds another experiment; use a new --run_dir. Changed: {', '.join(changes)}")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import pkgutil
+import sys
 import types
 import typing
 from collections.abc import Collection, Sequence
@@ -160,7 +161,10 @@ def _loss(value: str | Config, key: str) -> Config:
     try:
         kind = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{key}: cannot import {path} from here or from beside the config: {error}") from None
+        module, _, wanted = path.rpartition(".")
+        inside = [f"{module}.{own}" for own, item in vars(sys.modules.get(module, object)).items() if _is_loss(item)]
+        hint = did_you_mean(path, inside) or f" Write it as {module}.MyLoss." * (wanted == "py")
+        raise UserError(f"{key}: cannot import {path} from here or from beside the config: {error}.{hint}") from None
     if not _is_loss(kind):
         raise UserError(f"{key}: {path} is not a subclass of detlight.losses.BoxLoss")
     return {"class_path": _class_path(kind), "init_args": _section(kind, choice["init_args"], key)}

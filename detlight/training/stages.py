@@ -65,11 +65,11 @@ def stage_configs(config: Config, folder: Path) -> dict[str, Config]:
     return stages
 
 
-def is_finished(top: RunFolder, stages: dict[str, Config]) -> bool:
+def is_finished(top: RunFolder, stages: dict[str, Config], fingerprints: dict[str, dict[str, int]]) -> bool:
     """Whether nothing is left to do. Of the stages that have started, only the latest may change, in its length."""
     started = [name for name in stages if RunFolder(top.path / name).record.exists()]
     for name in started:
-        RunFolder(top.path / name).refuse_changes(stages[name])
+        RunFolder(top.path / name).refuse_changes(stages[name], fingerprints[name])
     changed = [
         f"stages.{name}.trainer.{key}"
         for name in started

@@ -46,7 +46,8 @@ class StepLog:
         self.unchecked.clear()
         shared = ranks.gather((values, failure))
         if failures := [failure for _, failure in shared if failure]:
-            raise ranks.SharedError(f"{min(failures)[1]}. Nothing of it was saved; try a lower model.optimization.lr.")
+            advice = "check the loss for a log, root or division of 0 or less, or try a lower model.optimization.lr"
+            raise ranks.SharedError(f"{min(failures)[1]}. Nothing of it was saved; {advice}.")
         for same_pass in zip(*(values for values, _ in shared), strict=True):
             self.window += same_pass
 

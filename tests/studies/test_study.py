@@ -45,7 +45,7 @@ class Broken(SmoothL1Loss):
 
 class Preempted(SmoothL1Loss):
     def forward(self, match):
-        if os.environ.pop("PREEMPT", None):
+        if match.deltas.grad_fn and os.environ.pop("PREEMPT", None):  # in a real step
             os.killpg(0, signal.SIGTERM)
         return super().forward(match)
 """
