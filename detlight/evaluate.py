@@ -15,7 +15,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from detlight.annotations import Annotations, DetectionTable
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.data.results import read_detections, write_coco_results, write_voc_results
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
@@ -27,9 +27,7 @@ from detlight.storage import write_text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.evaluate", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("evaluate", __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--checkpoint", type=_path, metavar="FILE")
     source.add_argument("--detections", type=_path, metavar="PATH", help="COCO results, or a folder of devkit files")
@@ -105,7 +103,7 @@ def _rotated(annotations: Annotations, degrees: float) -> Annotations:
 def _prepare_folder(folder: Path, source: Path | None) -> None:
     """Before the work, so that none is lost. Only what an earlier `evaluate` wrote may be replaced."""
     for path in (folder / "detections.json", folder / "devkit"):
-        is_source = source is not None and source.resolve() == path.resolve()
+        is_source = source is not None and source.resolve() in (path.resolve(), folder.resolve())
         if path.exists() and (is_source or not (folder / "scores.json").exists()):
             raise UserError(f"--out would overwrite {path}; choose another folder, such as {folder / 'evaluation'}")
     folder.mkdir(parents=True, exist_ok=True)

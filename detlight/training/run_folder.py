@@ -70,7 +70,8 @@ class RunFolder:
             for key, (old, new) in differing_keys(record["config"], config).items()
             if (key == "stages" if staged else not any(fnmatch(key, free) for free in FREE_KEYS))
         ]
-        if fingerprints and not changes and self.last.exists():  # until then, a mended file mixes with nothing
+        trained = self.last.exists() or self.results.exists()  # until then, a mended file mixes with nothing
+        if fingerprints and trained and not changes:
             changes = [
                 f"the content of {key}" for key, new in fingerprints.items() if record["fingerprints"].get(key) != new
             ]

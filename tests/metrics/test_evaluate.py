@@ -54,6 +54,8 @@ def test_a_report_never_replaces_a_runs_detections_or_its_own_input(files, evalu
     (tmp_path / "scores.json").touch()
     with pytest.raises(UserError, match="would overwrite"):
         evaluate(*files[:3], tmp_path / "detections.json", "--out", tmp_path)
+    with pytest.raises(UserError, match="would overwrite"):
+        evaluate(*files[:3], tmp_path, "--out", tmp_path)
     assert (tmp_path / "detections.json").read_bytes() == content
 
 

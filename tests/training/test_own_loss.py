@@ -53,3 +53,10 @@ def test_a_run_of_older_code_is_not_passed_off_as_the_new(train):
     for old, new in (("self.weight *", "2 * self.weight *"), (".abs()", ".square()"), ("SCALE = 1", "SCALE = 2")):
         with pytest.raises(UserError, match=r"the content of edited_loss\.Mine"):
             train(FILE.replace(old, new))
+
+
+def test_an_edit_is_noticed_after_the_checkpoints_were_deleted(train, tmp_path):
+    assert train(FILE) == 0
+    (tmp_path / "run/checkpoints/last.ckpt").unlink()
+    with pytest.raises(UserError, match=r"the content of edited_loss\.Mine"):
+        train(FILE.replace("SCALE = 1", "SCALE = 2"))
