@@ -6,7 +6,6 @@ Every image is decoded. With a config, the contact sheet shows samples after its
 compared with its anchors. Exit status: 0 if training would accept the data, otherwise 2.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -19,7 +18,7 @@ import msgspec
 import numpy as np
 
 from detlight.annotations import Annotations
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.config import Config, read_config
 from detlight.data.images import load_image
 from detlight.data.settings import Augmentation, ImageSize, Rotation
@@ -36,9 +35,7 @@ LISTED = 20  # problems and shared images on the terminal; the JSON has all
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("check", __doc__)
     parser.add_argument("data", nargs="*", metavar="DATA", help=f"{FORMS}; by default the config's data")
     parser.add_argument("--val", action="append", metavar="DATA", help="validation data, to compare with DATA")
     parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")

@@ -1,10 +1,21 @@
 """What all commands share: how they start, and how they end when something is wrong."""
 
+import argparse
 import gc
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from detlight.errors import UserError
+
+
+def command_parser(name: str, description: str | None, **options: Any) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"python -m detlight.{name}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        **options,
+    )
 
 
 def run(main: Callable[[], int | None]) -> None:

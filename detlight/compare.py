@@ -6,19 +6,16 @@
 Runs whose configs differ only in the seed are one variant. The first variant is the baseline.
 """
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.storage import free_path
 from detlight.studies.plan import COMPARISON, MANIFEST
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("compare", __doc__)
     parser.add_argument("folders", nargs="+", metavar="DIR", help="a study, a run, or a folder of runs")
     parser.add_argument("--out", metavar="DIR", help="default: comparison/ in the study, or a new one in runs/")
     parser.add_argument("--baseline", metavar="NAME", help="the variant that the others are set against")

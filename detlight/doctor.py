@@ -1,11 +1,10 @@
 """Print versions and back ends, and check each op on each device."""
 
-import argparse
 import platform
 from importlib import metadata
 
-from detlight.command import run
-from detlight.native import load_kernels, plain_library
+from detlight.command import command_parser, run
+from detlight.native import load_kernels
 
 PACKAGES = ("detlight", "torch", "torchvision", "timm", "lightning", "albumentations", "numpy", "wandb")
 
@@ -22,7 +21,7 @@ def show(name: str, value: object) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python -m detlight.doctor", description=__doc__).parse_args(argv)
+    command_parser("doctor", __doc__).parse_args(argv)
     show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in PACKAGES:
         show(package, version(package))
@@ -31,7 +30,6 @@ def main(argv: list[str] | None = None) -> int:
 
     from detlight.ops.selftest import diagnose
 
-    plain_library()
     backends = load_kernels()
     gpus = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
     show("CUDA kernels", backends.cuda_problem or ("built" if gpus else "built, but not checked: no GPU is visible"))

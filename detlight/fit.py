@@ -21,23 +21,16 @@ The keys used most (--print_config lists them all):
 Exit status: 0 finished, 2 an error, 75 stopped by a signal and ready to resume.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.config import find_config, read_config, to_yaml
 from detlight.training import signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.fit",
-        usage="%(prog)s --config FILE [--KEY VALUE ...]",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = command_parser("fit", __doc__, usage="%(prog)s --config FILE [--KEY VALUE ...]", allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[], metavar="FILE", help="later files win")
     parser.add_argument("--print_config", action="store_true", help="print every key with its value, and stop")
     arguments, flags = parser.parse_known_args(argv)

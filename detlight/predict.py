@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.errors import UserError
 from detlight.inference.switches import add_switches, given_switches
 from detlight.storage import free_path, write_text
@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.predict", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("predict", __doc__)
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
     parser.add_argument("--checkpoint", required=True, metavar="FILE")
     parser.add_argument("--out", metavar="DIR", help="default: a new predictions* in this folder")

@@ -15,7 +15,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from detlight.annotations import Annotations
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.sources import read_data
@@ -26,9 +26,7 @@ from detlight.storage import free_path
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.propose", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_parser("propose", __doc__)
     parser.add_argument("data", nargs="+", metavar="DATA")
     parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
     parser.add_argument("--checkpoint", metavar="FILE", help="use this model's RPN")

@@ -12,11 +12,10 @@ The same command again skips what is done and resumes what was cut short. Furthe
 Exit status: 0 finished, 1 some run failed, 2 an error, 75 stopped by a signal and ready to resume.
 """
 
-import argparse
 import sys
 from collections.abc import Sequence
 
-from detlight.command import run
+from detlight.command import command_parser, run
 from detlight.errors import UserError
 from detlight.studies.launch import gpu_shares, run_tasks, survey
 from detlight.studies.plan import read_study
@@ -24,12 +23,8 @@ from detlight.training import signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m detlight.study",
-        usage="%(prog)s --config FILE [--jobs N] [--KEY VALUE ...]",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    parser = command_parser(
+        "study", __doc__, usage="%(prog)s --config FILE [--jobs N] [--KEY VALUE ...]", allow_abbrev=False
     )
     parser.add_argument("-c", "--config", required=True, metavar="FILE", help="the study; see docs/comparing.md")
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at a time (default: one for each GPU, or 1)")

@@ -23,7 +23,7 @@ from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
 from detlight.reports.plots import shares_within
 from detlight.reports.statistics import draw_images, resample_ap
-from detlight.studies.runs import Found, Run, last_stage
+from detlight.studies.runs import Found, Run, val_source
 
 COCO = PROTOCOLS["coco"]
 SAMPLES = 400  # which gives a standard error to about 4%; above MANY_IMAGES, half as many give it to 5%
@@ -49,7 +49,7 @@ def measure(
 ) -> Comparison:
     """`truth` and `images` say where the validation data is, if not where the runs' configs say."""
     runs, notes = [run for variant in found.variants.values() for run in variant], list(found.notes)
-    source, folder = _val_source(runs[0])
+    source, folder = val_source(runs[0].config)
     source, folder = truth or source, images or (None if truth else folder)
     try:
         annotations = read_data(source, folder, need_images=pictures)
@@ -132,11 +132,6 @@ def _curves(run: Run) -> dict[str, dict[int, float]]:
     return {key: {int(row["step"]): float(row[key]) for row in rows if row.get(key)} for key in YARDSTICKS}
 
 
-def _val_source(run: Run) -> tuple[Sequence[str], str | None]:
-    data = last_stage(run.config)["data"]
-    return data["val"], data["val_images"] or data["images"]
-
-
 def _read_without_images(source: Sequence[str]) -> Annotations:
     try:
         return read_data(source, need_images=False)
@@ -151,10 +146,10 @@ def _refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: boo
         if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
             same = len(checksums) == 1
         else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
-            source = _val_source(run)[0]
+            source = val_source(run.config)[0]
             same = moved or np.array_equal(_read_without_images(source).boxes, annotations.boxes)
         if not same or first.results["images"] != run.results["images"]:
-            one, other = (f"{each.results['images']:,} images of {_val_source(each)[0]}" for each in (first, run))
+            one, other = (f"{each.results['images']:,} images of {val_source(each.config)[0]}" for each in (first, run))
             how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
             raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
     if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:

@@ -74,6 +74,12 @@ def last_stage(config: Config) -> Config:
     return _stages(config)[-1]
 
 
+def val_source(config: Config) -> tuple[Sequence[str], str | None]:
+    """The annotations that a run is scored on, and the folder of their images if one is given."""
+    data = last_stage(config)["data"]
+    return data["val"], data["val_images"] or data["images"]
+
+
 def _stages(config: Config) -> list[Config]:
     base = {key: value for key, value in config.items() if key != "stages"}
     return [merge(base, {key: own[key] for key in own if key != "name"}) for own in config.get("stages", [{}])]

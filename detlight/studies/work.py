@@ -11,7 +11,6 @@ from tempfile import NamedTemporaryFile
 
 import torch
 
-from detlight.annotations import Annotations
 from detlight.config import Config, differing_keys, merge, read_config, to_yaml
 from detlight.data.results import write_coco_results
 from detlight.data.rotation import rotated_test_set
@@ -23,7 +22,7 @@ from detlight.metrics.scoring import score
 from detlight.storage import write_text
 from detlight.studies.launch import Survey
 from detlight.studies.plan import Study, Task, angle_folder
-from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of
+from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of, val_source
 from detlight.training import signals
 from detlight.training.cli import Parts
 from detlight.training.experiment import run_experiment
@@ -40,7 +39,7 @@ def survey(study: Study) -> Survey:
             configs.append(config := last_stage(resolve(variant.config)))
             _check(config, variant.switches)
             if study.angles and (source := str(config["data"]["val"])) not in turned:
-                rotated_test_set(_read_val(config), study.angles[0])
+                rotated_test_set(read_data(*val_source(config)), study.angles[0])
                 turned.add(source)
     for task in study.tasks():
         with _blamed_on(task.variant):
@@ -75,14 +74,14 @@ def carry_out(task: Task) -> int:
     config = resolve(task.config)
     if not _is_trained(task, config) and (status := _train(config)):
         return status
-    trained, last = RunFolder(task.folder), last_stage(config)
+    trained = RunFolder(task.folder)
     truth = None
     for folder, switches, angle, stamp in list(_open_tests(task)):
         print(f"Testing {trained.last} at {angle:g} degrees with {switches or 'its own settings'}", flush=True)
         predictor = load(trained.last, "cpu" if config["trainer"]["accelerator"] == "cpu" else None, **switches)
         if truth is None:
             scored = json.loads(trained.results.read_bytes())["images"]
-            truth = align_classes(_read_val(last), predictor.classes).first_images(scored)
+            truth = align_classes(read_data(*val_source(config)), predictor.classes).first_images(scored)
         annotations = rotated_test_set(truth, angle) if angle else truth
         table = detect_data_set(predictor, annotations)
         target = RunFolder(angle_folder(folder, angle))
@@ -145,8 +144,3 @@ def _devices(config: Config) -> int:
 
 def _with_switches(config: Config, switches: Config) -> Config:
     return merge(config, {"model": {"postprocess": {key: value for key, value in switches.items() if key != "svd"}}})
-
-
-def _read_val(config: Config) -> Annotations:
-    data = config["data"]
-    return read_data(data["val"], data["val_images"] or data["images"])

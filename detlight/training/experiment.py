@@ -21,7 +21,8 @@ def run_experiment(config: Config, name: str = "run") -> int:
     """Train as `config` says, or go on doing so, and return the exit status. `name` is for a folder in runs/."""
     config = resolve(config)
     stages = stage_configs(config, Path()) if "stages" in config else {}
-    first, *_ = [Parts(stage) for stage in stages.values() or [config]]  # any bad value shows before any training
+    checked = [Parts(stage) for stage in stages.values() or [config]]  # any bad value shows before any training
+    first = checked[0]
     try:
         ranks.join(first.trainer)
         if not stages:
@@ -29,7 +30,9 @@ def run_experiment(config: Config, name: str = "run") -> int:
         path = ranks.on_first(lambda: Path(config["run_dir"]).resolve() if config["run_dir"] else fresh_folder(name))
         config["run_dir"], folder = str(path), RunFolder(path)
         if stages:
-            _fit_stages(config, folder)
+            _fit_stages(
+                config, folder, {name: each.model.fingerprints() for name, each in zip(stages, checked, strict=True)}
+            )
         else:
             _fit(config, first, folder)
     except Stopped as stop:
@@ -50,13 +53,12 @@ def run_experiment(config: Config, name: str = "run") -> int:
     return 0
 
 
-def _fit_stages(config: Config, top: RunFolder) -> None:
+def _fit_stages(config: Config, top: RunFolder, fingerprints: dict[str, dict[str, int]]) -> None:
     stages = stage_configs(config, top.path)
-    losses = {name: Parts(stage).model.fingerprints() for name, stage in stages.items()}
     with ExitStack() as cleanup:
         cleanup.callback(top.release)
         run_id = ranks.on_first(lambda: top.claim(config, {}))
-        if ranks.on_first(lambda: is_finished(top, stages, losses)):
+        if ranks.on_first(lambda: is_finished(top, stages, fingerprints)):
             ranks.say(f"{top.path} is finished already; nothing to do.")
             return
         ranks.on_first(lambda: top.results.unlink(missing_ok=True))  # the last stage keeps its own

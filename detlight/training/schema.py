@@ -163,7 +163,7 @@ def _loss(value: str | Config, key: str) -> Config:
     except (ImportError, AttributeError, ValueError) as error:
         module, _, wanted = path.rpartition(".")
         inside = [f"{module}.{own}" for own, item in vars(sys.modules.get(module, object)).items() if _is_loss(item)]
-        hint = did_you_mean(path, inside) or f" Write it as {module}.MyLoss." * (wanted == "py")
+        hint = did_you_mean(path, inside) or (f" Write it as {module}.MyLoss." if wanted == "py" else "")
         raise UserError(f"{key}: cannot import {path} from here or from beside the config: {error}.{hint}") from None
     if not _is_loss(kind):
         raise UserError(f"{key}: {path} is not a subclass of detlight.losses.BoxLoss")
