@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import detlight
-from detlight.config import read_config
+from detlight.config.files import read_config
 from detlight.data.sources import align_classes, read_data
 from detlight.inference.datasets import detect_data_set
 from detlight.metrics.scoring import score

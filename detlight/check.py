@@ -19,7 +19,7 @@ import numpy as np
 
 from detlight.annotations import Annotations
 from detlight.command import command_parser, run
-from detlight.config import Config, read_config
+from detlight.config.files import Config, read_config
 from detlight.data.images import load_image
 from detlight.data.settings import Augmentation, ImageSize, Rotation
 from detlight.data.sources import FORMS, align_classes, inspect_data

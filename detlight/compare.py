@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from detlight.studies.measuring import measure
     from detlight.studies.reporting import claim_folder, report, wandb_settings
     from detlight.studies.runs import find_runs
-    from detlight.training.wandb_dashboard import check_dashboard, save_dashboard
+    from detlight.studies.wandb_dashboard import check_dashboard, save_dashboard
 
     folders = [Path(name).expanduser() for name in arguments.folders]
     found = find_runs(folders, arguments.names, arguments.baseline)

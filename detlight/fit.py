@@ -25,8 +25,8 @@ import sys
 from collections.abc import Sequence
 
 from detlight.command import command_parser, run
-from detlight.config import find_config, read_config, to_yaml
-from detlight.training import signals
+from detlight.config.files import find_config, read_config, to_yaml
+from detlight.runs import signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 
 from detlight.command import command_parser, run
 from detlight.errors import UserError
+from detlight.runs import signals
 from detlight.studies.launch import gpu_shares, run_tasks, survey
 from detlight.studies.plan import read_study
-from detlight.training import signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:

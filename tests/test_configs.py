@@ -8,7 +8,7 @@ import pytest
 
 import detlight
 from detlight import fit
-from detlight.config import read_config
+from detlight.config.files import read_config
 
 CONFIGS = sorted(str(path) for path in Path("configs").rglob("*.yaml") if "studies" not in path.parts)
 VGG_KEPT = "configs/voc/faster_rcnn.yaml"  # the others share its backbone, which is slow to build

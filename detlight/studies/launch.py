@@ -19,8 +19,8 @@ from typing import Any
 
 from detlight.command import run
 from detlight.errors import UserError
+from detlight.runs import signals
 from detlight.studies.plan import Study, Task
-from detlight.training import signals
 
 LOG = "log.txt"
 _CONTEXT = multiprocessing.get_context("forkserver")

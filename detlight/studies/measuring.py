@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlight.annotations import Annotations, DetectionTable
-from detlight.config import differing_keys
+from detlight.config.files import differing_keys
 from detlight.data.files import read_json, read_text
 from detlight.data.results import read_detections
 from detlight.data.rotation import rotated_test_set
@@ -20,10 +20,10 @@ from detlight.errors import UserError
 from detlight.metrics.calibration import edge_errors
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
 from detlight.reports.plots import shares_within
-from detlight.reports.statistics import draw_images, resample_ap
+from detlight.studies.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
 from detlight.studies.runs import Found, Run, val_source
+from detlight.studies.statistics import draw_images, resample_ap
 
 COCO = PROTOCOLS["coco"]
 SAMPLES = 400  # which gives a standard error to about 4%; above MANY_IMAGES, half as many give it to 5%

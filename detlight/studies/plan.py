@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detlight.config import Config, find_config, merge, parse_flags, parse_yaml, read_config
+from detlight.config.files import Config, find_config, merge, parse_flags, parse_yaml, read_config
 from detlight.errors import UserError, did_you_mean
 from detlight.storage import write_text
 

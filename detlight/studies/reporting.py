@@ -8,14 +8,14 @@ from typing import Any
 from filelock import FileLock
 
 from detlight.errors import UserError
-from detlight.reports.comparison import Comparison, tables, verdicts
-from detlight.reports.comparison_files import EXAMPLES, FILES, PAGE, write_files
 from detlight.reports.tables import show
+from detlight.runs.wandb_run import WandbSettings
+from detlight.studies.comparison import Comparison, tables, verdicts
+from detlight.studies.comparison_files import EXAMPLES, FILES, PAGE, write_files
 from detlight.studies.measuring import measure
 from detlight.studies.plan import COMPARISON
 from detlight.studies.runs import Found, find_runs
-from detlight.training.wandb_comparison import log_comparison
-from detlight.training.wandb_run import WandbSettings
+from detlight.studies.wandb_comparison import log_comparison
 
 MARK = ".detlight-comparison"
 

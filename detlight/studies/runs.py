@@ -8,11 +8,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from detlight.config import Config, as_class_choice, differing_keys, flatten, merge, read_config
+from detlight.config.files import Config, as_class_choice, differing_keys, flatten, merge, read_config
 from detlight.data.files import read_json
 from detlight.errors import UserError, did_you_mean
+from detlight.runs.folder import FREE_KEYS, RunFolder
 from detlight.studies.plan import MANIFEST, VERSION, angle_folder
-from detlight.training.run_folder import FREE_KEYS, RunFolder
 
 LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 

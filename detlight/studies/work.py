@@ -11,7 +11,7 @@ from tempfile import NamedTemporaryFile
 
 import torch
 
-from detlight.config import Config, differing_keys, merge, read_config, to_yaml
+from detlight.config.files import Config, differing_keys, merge, read_config, to_yaml
 from detlight.data.results import write_coco_results
 from detlight.data.rotation import rotated_test_set
 from detlight.data.sources import align_classes, read_data
@@ -19,15 +19,15 @@ from detlight.errors import UserError
 from detlight.inference.datasets import detect_data_set
 from detlight.inference.predictor import load
 from detlight.metrics.scoring import score
+from detlight.runs import signals
+from detlight.runs.folder import RunFolder, write_json
 from detlight.storage import write_text
 from detlight.studies.launch import Survey
 from detlight.studies.plan import Study, Task, angle_folder
 from detlight.studies.runs import LENGTH_KEYS, last_stage, stamp_of, val_source
-from detlight.training import signals
 from detlight.training.cli import Parts
 from detlight.training.experiment import run_experiment
 from detlight.training.module import DetectionModule
-from detlight.training.run_folder import RunFolder, write_json
 from detlight.training.stages import resolve, stage_configs
 
 

@@ -12,13 +12,13 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from detlight.config import Config
+from detlight.config.files import Config
 from detlight.errors import UserError
+from detlight.runs.wandb_run import WandbSettings
 from detlight.training import ranks
 from detlight.training.datamodule import DetectionData
 from detlight.training.module import DetectionModule
 from detlight.training.trainer import Trainer
-from detlight.training.wandb_run import WandbSettings
 
 BATCH_LIMITS = ("limit_train_batches", "limit_val_batches", "val_check_interval")
 

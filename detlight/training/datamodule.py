@@ -19,10 +19,10 @@ from detlight.data.selective_search import SelectiveSearch
 from detlight.data.settings import Augmentation, ImageSize
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
+from detlight.runs.signals import shield_worker
 from detlight.structures import Batch
 from detlight.training import ranks
 from detlight.training.proposals import find_proposals
-from detlight.training.signals import shield_worker
 from detlight.training.trainer import Trainer
 
 MOST_WORKERS = 8

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 
-from detlight.config import Config
+from detlight.config.files import Config
 from detlight.errors import UserError
+from detlight.runs.folder import RunFolder, fresh_folder, write_json
+from detlight.runs.signals import UNFINISHED, Stopped
 from detlight.training import ranks
 from detlight.training.cli import Parts
 from detlight.training.recorder import Recorder
-from detlight.training.run_folder import RunFolder, fresh_folder, write_json
-from detlight.training.signals import UNFINISHED, Stopped
 from detlight.training.stages import conclude, is_finished, resolve, stage_configs
 
 

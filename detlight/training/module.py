@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from detlight.config import Config
+from detlight.config.files import Config
 from detlight.data.selective_search import SelectiveSearch
 from detlight.errors import UserError
 from detlight.losses import BoxLoss

@@ -13,16 +13,16 @@ from lightning.pytorch import Callback
 from detlight.data.results import write_coco_results
 from detlight.errors import UserError
 from detlight.reports.tables import print_scores
+from detlight.runs.folder import RunFolder, save_checkpoint, write_json
+from detlight.runs.metrics_file import MetricsFile, Row, read_rows
+from detlight.runs.pictures import choose_examples, save_pictures
+from detlight.runs.progress import Progress
+from detlight.runs.signals import Stopped, StopRequest
+from detlight.runs.wandb_run import WandbRun, WandbSettings
 from detlight.training import ranks
-from detlight.training.metrics_file import MetricsFile, Row, read_rows
 from detlight.training.module import DetectionModule
-from detlight.training.pictures import choose_examples, save_pictures
-from detlight.training.progress import Progress
-from detlight.training.run_folder import RunFolder, save_checkpoint, write_json
-from detlight.training.signals import Stopped, StopRequest
 from detlight.training.trainer import Trainer
 from detlight.training.validation import Validation
-from detlight.training.wandb_run import WandbRun, WandbSettings
 
 RESULTS_VERSION = 1
 

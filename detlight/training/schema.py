@@ -15,12 +15,12 @@ import lightning.pytorch as pl
 import msgspec
 
 from detlight import losses
-from detlight.config import Config, as_class_choice, merge
+from detlight.config.files import Config, as_class_choice, merge
 from detlight.errors import UserError, did_you_mean
 from detlight.losses import BoxLoss
+from detlight.runs.wandb_run import WandbSettings
 from detlight.training.datamodule import DetectionData
 from detlight.training.module import DetectionModule
-from detlight.training.wandb_run import WandbSettings
 
 REQUIRED = inspect.Parameter.empty
 DEFAULT_EPOCHS = 12

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from detlight.config import Config, flatten, merge
+from detlight.config.files import Config, flatten, merge
 from detlight.errors import UserError
-from detlight.training.metrics_file import read_rows, write_rows
-from detlight.training.run_folder import RunFolder, write_json
+from detlight.runs.folder import RunFolder, write_json
+from detlight.runs.metrics_file import read_rows, write_rows
 from detlight.training.schema import resolve_fit
 
 STAGE_NAME = re.compile(r"(?!checkpoints$|pictures$|wandb$|selective_search$)\w[\w-]*")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detlight.runs.metrics_file import Row
 from detlight.training import ranks
-from detlight.training.metrics_file import Row
 
 
 class _Pass(NamedTuple):

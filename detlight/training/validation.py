@@ -9,8 +9,8 @@ from detlight.annotations import Annotations, DetectionTable
 from detlight.inference.datasets import join_tables, to_table
 from detlight.metrics.scoring import Scores, score
 from detlight.models.detector import Detector
+from detlight.runs.metrics_file import Row
 from detlight.structures import Batch
-from detlight.training.metrics_file import Row
 
 
 @dataclass(frozen=True)

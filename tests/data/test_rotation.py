@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detlight.config import read_config
+from detlight.config.files import read_config
 from detlight.data.dataset import DetectionDataset
 from detlight.data.images import load_image
 from detlight.data.rotation import draw_angle, rotated_test_set

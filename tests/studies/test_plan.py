@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from detlight.config import read_config
+from detlight.config.files import read_config
 from detlight.errors import UserError
 from detlight.studies import work
 from detlight.studies.launch import Survey, gpu_shares

@@ -15,13 +15,13 @@ import yaml
 
 from detlight import compare, evaluate, study
 from detlight.errors import UserError
-from detlight.reports import comparison_files
+from detlight.studies import comparison_files
 from detlight.studies.measuring import measure
 from detlight.studies.reporting import wandb_settings
 from detlight.studies.runs import find_runs
-from detlight.training.wandb_dashboard import build_dashboard
+from detlight.studies.wandb_dashboard import build_dashboard
+from tests.runs.test_wandb import history, records, server  # noqa: F401
 from tests.training.support import assert_same_run, fit, results
-from tests.training.test_wandb import history, records, server  # noqa: F401
 
 NAME = "=KL <b>$x^$</b> | 50%_[red]"
 VAL = "scenes:count=8,seed=0,size=64"

@@ -10,7 +10,7 @@ import torch
 
 from detlight import fit as command
 from detlight.command import run
-from detlight.training.metrics_file import read_rows
+from detlight.runs.metrics_file import read_rows
 
 # Three steps an epoch, and an odd number of validation images.
 TINY = {

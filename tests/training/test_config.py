@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from detlight import config as config_module
-from detlight.config import as_class_choice, differing_keys, merge, read_config, to_yaml
+from detlight.config import files as config_module
+from detlight.config.files import as_class_choice, differing_keys, merge, read_config, to_yaml
 from detlight.errors import UserError
 
 

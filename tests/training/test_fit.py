@@ -16,8 +16,8 @@ from detlight.errors import UserError
 from detlight.inference.datasets import detect_data_set
 from detlight.metrics.scoring import score
 from detlight.models.detector import Detector
+from detlight.runs.metrics_file import MetricsFile, read_rows
 from detlight.training.datamodule import choose_accumulation
-from detlight.training.metrics_file import MetricsFile, read_rows
 from detlight.training.module import DetectionModule
 from detlight.training.optimization import Optimization
 from tests.training.support import STATEFUL, TINY, assert_same_run, checkpoint, fit, flags, results

@@ -2,7 +2,7 @@
 
 import pytest
 
-from detlight.config import read_config
+from detlight.config.files import read_config
 from detlight.errors import UserError
 from detlight.training.cli import Parts
 from detlight.training.stages import resolve

@@ -15,8 +15,8 @@ import torch
 from detlight import losses
 from detlight.errors import UserError
 from detlight.models.detector import Detector
+from detlight.runs.metrics_file import read_rows
 from detlight.training import ranks
-from detlight.training.metrics_file import read_rows
 from detlight.training.module import DetectionModule
 from tests.training.support import STATEFUL, assert_same_run, checkpoint, finish, fit, flags, results, start
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from detlight import fit as command
-from detlight.config import read_config
+from detlight.config.files import read_config
 from detlight.errors import UserError
 from detlight.losses import GIoULoss, KLLoss, RotationUncertaintyLoss
 from detlight.training.cli import Parts

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from detlight.reports.comparison import THRESHOLDS, Comparison, numbers, runs, tables, verdicts
 from detlight.reports.plots import SIGMA_MULTIPLES
 from detlight.reports.tables import Table
-from detlight.training.wandb_run import WandbRun, WandbSettings
+from detlight.runs.wandb_run import WandbRun, WandbSettings
+from detlight.studies.comparison import THRESHOLDS, Comparison, numbers, runs, tables, verdicts
 
 PREFIX = "comparison/"
 # The title and the two axes of each chart of lines.

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.statistics import Difference, Samples, difference
 from detlight.reports.tables import Cell, Table
+from detlight.studies.statistics import Difference, Samples, difference
 
 Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
 METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")

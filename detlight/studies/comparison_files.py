@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jinja2
 
-from detlight.reports import comparison_plots as plots
-from detlight.reports.comparison import Comparison, numbers, runs, tables, verdicts
 from detlight.reports.plots import save_figure
 from detlight.reports.tables import markdown_text, show
 from detlight.storage import write_text
+from detlight.studies import comparison_plots as plots
+from detlight.studies.comparison import Comparison, numbers, runs, tables, verdicts
 
 DPI = 200
 PAGE, EXAMPLES = "report.html", "examples.jpg"

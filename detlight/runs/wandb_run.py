@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
-from detlight.config import Config
-from detlight.training.metrics_file import Row
-from detlight.training.pictures import Example
+from detlight.config.files import Config
+from detlight.runs.metrics_file import Row
+from detlight.runs.pictures import Example
 
 CONNECT_SECONDS = 20
 UPLOAD_SECONDS = 30  # within the time that a scheduler allows after its warning

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import wandb
 
-from detlight.training import wandb_run
-from detlight.training.metrics_file import read_rows
+from detlight.runs import wandb_run
+from detlight.runs.metrics_file import read_rows
 from detlight.training.module import DetectionModule
 from tests.training.support import fit
 
@@ -65,7 +65,7 @@ def test_a_resumed_offline_run_is_one_run_with_each_step_once_and_no_images(tmp_
 def test_an_outage_turns_the_run_offline_and_images_go_when_asked(tmp_path, monkeypatch, server):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setattr(wandb_run, "CONNECT_SECONDS", 1)
-    monkeypatch.setattr("detlight.training.pictures.SHOWN_SCORE", 0)
+    monkeypatch.setattr("detlight.runs.pictures.SHOWN_SCORE", 0)
     assert fit(tmp_path / "run", {"wandb.mode": "auto", "wandb.log_images": "true"}) == 0
     assert server != []
     assert [item["_step"] for item in history(tmp_path / "run")] == [2, 3, 4, 6]

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from detlight.config import Config, differing_keys, to_yaml
+from detlight.config.files import Config, differing_keys, to_yaml
 from detlight.errors import UserError
 from detlight.storage import PARTIAL_SUFFIX, write_atomically, write_text
 

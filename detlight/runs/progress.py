@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from detlight.training.metrics_file import Row
+from detlight.runs.metrics_file import Row
 
 QUIET_SECONDS = 30  # between two lines in a log file
 SHOWN = ("train/loss", "val/loss", "val/AP", "val/AP50", "val/proposal_recall", "images_per_second")

@@ -11,7 +11,7 @@ from detlight.errors import UserError, did_you_mean
 
 Config = dict[str, Any]
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _SHIPPED_IN = (_PACKAGE, _PACKAGE.parent)  # a wheel, a checkout
 _CLASS_NAME = re.compile(r"(\w+\.)*[A-Z]\w*")
 # Here 1e-4 or 007 may be a name.

@@ -4,9 +4,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from detlight.errors import UserError
-from detlight.reports.comparison import YARDSTICKS
-from detlight.training.wandb_comparison import LINES, PREFIX
-from detlight.training.wandb_run import CONNECT_SECONDS, WandbSettings
+from detlight.runs.wandb_run import CONNECT_SECONDS, WandbSettings
+from detlight.studies.comparison import YARDSTICKS
+from detlight.studies.wandb_comparison import LINES, PREFIX
 
 SECTIONS = {
     "Yardsticks that all losses share": YARDSTICKS,

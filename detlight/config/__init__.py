@@ -1,0 +1,1 @@
+"""The one place where a config is read, checked and turned into objects. Nothing here imports torch."""

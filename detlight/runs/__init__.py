@@ -1,0 +1,1 @@
+"""What a run leaves behind and is known by: its folder, identity, metrics file and W&B run."""
