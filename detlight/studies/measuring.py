@@ -1,6 +1,5 @@
 """From runs to a comparison: each run's stored detections are scored again, on the same samples of the same images."""
 
-import csv
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlight.annotations import Annotations, DetectionTable
-from detlight.config.files import differing_keys
-from detlight.data.files import read_json, read_text
+from detlight.data.files import read_json
 from detlight.data.results import read_detections
 from detlight.data.rotation import rotated_test_set
 from detlight.data.sources import align_classes, read_data
@@ -21,8 +19,17 @@ from detlight.metrics.calibration import edge_errors
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.plots import shares_within
+from detlight.runs.metrics_file import read_rows
 from detlight.studies.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
-from detlight.studies.runs import Found, Run, val_source
+from detlight.studies.runs import (
+    Found,
+    Run,
+    changes_from,
+    read_without_images,
+    refuse_other_data,
+    val_source,
+    weights_source,
+)
 from detlight.studies.statistics import draw_images, resample_ap
 
 COCO = PROTOCOLS["coco"]
@@ -54,9 +61,9 @@ def measure(
     try:
         annotations = read_data(source, folder, need_images=pictures)
     except UserError as error:
-        annotations, pictures = _read_without_images(source), False
+        annotations, pictures = read_without_images(source), False
         notes.append(f"No pictures are shown. {error}")
-    _refuse_other_data(runs, annotations, moved=bool(truth))
+    refuse_other_data(runs, annotations, moved=bool(truth))
 
     count = runs[0].results["images"]  # trainer.limit_val_batches leaves out the last ones
     annotations = annotations.first_images(count)
@@ -76,7 +83,12 @@ def measure(
     with ThreadPoolExecutor(THREADS) as pool:  # the evaluator's loops release the GIL
         measured = pool.map(lambda run: _measure_run(run, test), runs)
         results = [
-            Result(name, [next(measured) for _ in variant], _changes(runs[0], variant[0]), _source(variant, found))
+            Result(
+                name,
+                [next(measured) for _ in variant],
+                changes_from(runs[0], variant[0]),
+                weights_source(variant, found),
+            )
             for name, variant in found.variants.items()
         ]
     names = [source] if isinstance(source, str) else source
@@ -128,47 +140,8 @@ def _best_detections(table: DetectionTable, own: Annotations, truth: Annotations
 def _curves(run: Run) -> dict[str, dict[int, float]]:
     if not run.folder.metrics.exists():
         return {}
-    rows = list(csv.DictReader(read_text(run.folder.metrics).splitlines()))
-    return {key: {int(row["step"]): float(row[key]) for row in rows if row.get(key)} for key in YARDSTICKS}
-
-
-def _read_without_images(source: Sequence[str]) -> Annotations:
-    try:
-        return read_data(source, need_images=False)
-    except UserError as error:
-        raise UserError(f"{error} If the validation data has moved, give compare --truth DATA.") from None
-
-
-def _refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: bool) -> None:
-    first = runs[0]
-    for run in runs[1:]:
-        checksums = {each.fingerprints.get("data.val") for each in (first, run)}
-        if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
-            same = len(checksums) == 1
-        else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
-            source = val_source(run.config)[0]
-            same = moved or np.array_equal(_read_without_images(source).boxes, annotations.boxes)
-        if not same or first.results["images"] != run.results["images"]:
-            one, other = (f"{each.results['images']:,} images of {val_source(each.config)[0]}" for each in (first, run))
-            how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
-            raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
-    if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:
-        raise UserError(f"{first.folder.path} was scored on different data, of {first.results['images']:,} images")
-
-
-def _changes(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
-    changes = differing_keys(baseline.settings, run.settings)
-    checksums = baseline.fingerprints.get("data.train"), run.fingerprints.get("data.train")
-    if checksums[0] != checksums[1] and "data.train" not in changes:
-        changes["checksum of data.train"] = checksums
-    return changes
-
-
-def _source(runs: Sequence[Run], found: Found) -> str | None:
-    trained = {run.trained.path for run in runs if run.trained is not run.folder}
-    return next(
-        (name for name, others in found.variants.items() if trained & {run.folder.path for run in others}), None
-    )
+    rows = read_rows(run.folder.metrics)
+    return {key: {int(row["step"]): row[key] for row in rows if key in row} for key in YARDSTICKS}
 
 
 def _notes(found: Found, angles: Sequence[float], images: int) -> list[str]:

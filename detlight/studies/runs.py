@@ -8,8 +8,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from detlight.annotations import Annotations
 from detlight.config.files import Config, as_class_choice, differing_keys, flatten, merge, read_config
 from detlight.data.files import read_json
+from detlight.data.sources import read_data
 from detlight.errors import UserError, did_you_mean
 from detlight.runs.folder import FREE_KEYS, RunFolder
 from detlight.studies.plan import MANIFEST, VERSION, angle_folder
@@ -24,6 +28,7 @@ class Run:
     config: Config
     results: dict[str, Any]
     fingerprints: dict[str, int]  # of its data
+    fold: int | None = None  # in cross-validation, the part of the images that it is scored on
 
     @property
     def seed(self) -> int:
@@ -55,12 +60,25 @@ class Run:
         return RunFolder(angle_folder(self.folder.path, angle))
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """A variant that is trained at several values of one key."""
+
+    key: str  # dotted
+    points: dict[str, Any]  # the value of each point, by the name that the point has in `Found.variants`
+
+
 @dataclass
 class Found:
     name: str = "Runs"
     variants: dict[str, list[Run]] = field(default_factory=dict)  # the first is the baseline
     notes: list[str] = field(default_factory=list)
     angles: set[float] | None = None  # those that a study asks for
+    sweeps: dict[str, Sweep] = field(default_factory=dict)  # by the name of the swept variant
+    scope: str | None = None  # what the verdicts cover, such as "with this trunk's features"
+    margin: float | None = None  # in AP points: a smaller difference counts as equal
+    metrics: list[str] | None = None  # those that the tables show
+    failed: dict[str, dict[int, str]] = field(default_factory=dict)  # by variant and seed, why a run is left out
 
 
 def stamp_of(trained: Path, switches: Config) -> Config:
@@ -129,6 +147,45 @@ def read_run(path: Path) -> Run:
             raise UserError(f"{path} tested weights that are no longer in {trained.path}")
     record = RunFolder(trained.path / config["stages"][-1]["name"]).record if "stages" in config else trained.record
     return Run(folder, trained, config, results, _read(record)["fingerprints"] if record.exists() else {})
+
+
+def read_without_images(source: Sequence[str]) -> Annotations:
+    try:
+        return read_data(source, need_images=False)
+    except UserError as error:
+        raise UserError(f"{error} If the validation data has moved, give compare --truth DATA.") from None
+
+
+def refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: bool) -> None:
+    first = runs[0]
+    for run in runs[1:]:
+        checksums = {each.fingerprints.get("data.val") for each in (first, run)}
+        if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
+            same = len(checksums) == 1
+        else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
+            source = val_source(run.config)[0]
+            same = moved or np.array_equal(read_without_images(source).boxes, annotations.boxes)
+        if not same or first.results["images"] != run.results["images"]:
+            one, other = (f"{each.results['images']:,} images of {val_source(each.config)[0]}" for each in (first, run))
+            how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
+            raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
+    if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:
+        raise UserError(f"{first.folder.path} was scored on different data, of {first.results['images']:,} images")
+
+
+def changes_from(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
+    changes = differing_keys(baseline.settings, run.settings)
+    checksums = baseline.fingerprints.get("data.train"), run.fingerprints.get("data.train")
+    if checksums[0] != checksums[1] and "data.train" not in changes:
+        changes["checksum of data.train"] = checksums
+    return changes
+
+
+def weights_source(runs: Sequence[Run], found: Found) -> str | None:
+    trained = {run.trained.path for run in runs if run.trained is not run.folder}
+    return next(
+        (name for name, others in found.variants.items() if trained & {run.folder.path for run in others}), None
+    )
 
 
 def _add_study(found: Found, folder: Path, alone: bool) -> None:
