@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from detlight.annotations import Annotations
-from detlight.data import shapes
+from detlight.data.augment import shapes
+from detlight.data.augment.sample import Sample
+from detlight.data.augment.warping import rotated_size
 from detlight.data.images import load_image, resized_size
 from detlight.data.rotation import draw_angle, outlines_of
-from detlight.data.sample import Sample
 from detlight.data.settings import Augmentation, ImageSize, Rotation
-from detlight.data.warping import turned_size
 from detlight.structures import Batch
 
 MIN_SIDE = 0.25  # pixels; a thinner box is the sliver that a crop left
@@ -50,7 +50,7 @@ class DetectionDataset(Dataset[Example]):
         if self.rotation and self.rotation.labels == "outline":
             self.outlines = outlines_of(annotations, "rotation with `labels: outline`")
         if augmentation and augmentation.transforms:
-            from detlight.data.transforms import Transforms  # albumentations takes seconds to import
+            from detlight.data.augment.transforms import Transforms  # albumentations takes seconds to import
 
             self.transforms = Transforms(augmentation.transforms)
 
@@ -94,7 +94,7 @@ class DetectionDataset(Dataset[Example]):
             sample = self.transforms(sample, transforming)
         sample = sample.flipped(*flipping.random(2) < [augmentation.horizontal_flip, augmentation.vertical_flip])
         # It is the turned image that must fit the size, or memory would depend on the angle.
-        canvas = turned_size(sample.size, angle) if rotation and rotation.expand else sample.size
+        canvas = rotated_size(sample.size, angle) if rotation and rotation.expand else sample.size
         short_side = int(scaling.choice(self.size.train_short_sides or [self.size.short_side]))
         scaled = resized_size(canvas[0], canvas[1], short_side, self.size.long_side)
         if not rotation:

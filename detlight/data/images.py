@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 
 from detlight.annotations import Annotations
 from detlight.data import scenes
+from detlight.data.augment.warping import rotated_size, warp_image
 from detlight.data.files import read_bytes, visible_files
-from detlight.data.warping import turned_size, warp_image
 from detlight.errors import UserError
 
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
@@ -70,7 +70,7 @@ def load_image(annotations: Annotations, index: int) -> np.ndarray:
         image = read_image(file, annotations.ignore_exif is not None and bool(annotations.ignore_exif[index]))
     if annotations.angles is not None:
         degrees = annotations.angles[index]
-        image = warp_image(image, degrees, turned_size(image.shape[:2], degrees))
+        image = warp_image(image, degrees, rotated_size(image.shape[:2], degrees))
     if image.shape[:2] != tuple(annotations.sizes[index]):
         raise UserError(f"{file}: the image's size is no longer the one that its boxes were read for")
     return image

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from detlight.annotations import Annotations, DetectionTable
-from detlight.data.draft import class_name
 from detlight.data.files import read_json, read_text, visible_files
+from detlight.data.formats.draft import class_name
 from detlight.errors import UserError, did_you_mean
 from detlight.storage import write_atomically, write_text
 

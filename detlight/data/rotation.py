@@ -7,8 +7,8 @@ import numpy as np
 from numpy.random import Generator
 
 from detlight.annotations import Annotations, Outlines
+from detlight.data.augment.warping import rotated_size, warp_points
 from detlight.data.settings import Rotation
-from detlight.data.warping import turned_size, warp_points
 from detlight.errors import UserError
 
 MAX_STRAY_OUTLINES = 0.1  # the share that may lie far from their boxes
@@ -46,7 +46,7 @@ def rotated_test_set(annotations: Annotations, degrees: float) -> Annotations:
             f"and {lacking.sum()} of {len(lacking)} objects have only a box"
         )
     sizes = annotations.sizes.tolist()
-    canvases = [turned_size(size, degrees) for size in sizes]
+    canvases = [rotated_size(size, degrees) for size in sizes]
     objects = []
     for row, index in enumerate(owners):
         polygons = outlines[row] or [annotations.boxes[row, [[0, 1], [2, 1], [2, 3], [0, 3]]]]

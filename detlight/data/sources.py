@@ -14,11 +14,11 @@ import numpy as np
 
 from detlight.annotations import OBJECT_COLUMNS, Annotations, Outlines, id_array, offsets_of
 from detlight.data import downloads, scenes
-from detlight.data.coco import read_coco
-from detlight.data.draft import Draft
 from detlight.data.files import visible_files
-from detlight.data.flaws import vet
-from detlight.data.voc import read_voc_folder, read_voc_split
+from detlight.data.formats.coco import read_coco
+from detlight.data.formats.draft import Draft
+from detlight.data.formats.flaws import check_draft
+from detlight.data.formats.voc import read_voc_folder, read_voc_split
 from detlight.errors import UserError, did_you_mean
 
 Source = str | os.PathLike[str]
@@ -58,7 +58,7 @@ def inspect_data(
         is_named = downloads.is_named(source)
         path, folder = downloads.fetch(source, need_images) if is_named else (Path(source).expanduser(), images)
         with np.errstate(all="ignore"):  # non-finite boxes get a message of their own
-            annotations, found = vet(_draft(path), folder, need_images)
+            annotations, found = check_draft(_draft(path), folder, need_images)
         parts.append(annotations)
         problems += found
     return _union(parts, need_images) if len(parts) > 1 else parts[0], problems

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detlight.data import files, flaws
+from detlight.data import files
+from detlight.data.formats import flaws
 from detlight.data.images import read_image
 from detlight.data.sources import read_data
 from detlight.errors import UserError

@@ -13,10 +13,10 @@ import numpy as np
 
 from detlight.annotations import Annotations, id_array, offsets_of
 from detlight.data import images
-from detlight.data.coco import side
-from detlight.data.draft import Draft, class_name
 from detlight.data.files import read_text, read_xml, visible_files
-from detlight.data.locating import Folder, stem_of
+from detlight.data.formats.coco import side
+from detlight.data.formats.draft import Draft, class_name
+from detlight.data.formats.locating import Folder, stem_of
 from detlight.errors import UserError
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")

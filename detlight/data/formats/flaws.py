@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from detlight.annotations import Annotations, offsets_of
-from detlight.data.draft import Draft
+from detlight.data.formats.draft import Draft
+from detlight.data.formats.locating import locate
 from detlight.data.images import SUFFIXES, Header, read_header
-from detlight.data.locating import locate
 from detlight.errors import UserError
 
 MAX_BOXES = 50_000  # an image
@@ -19,7 +19,7 @@ SLACK = 1.5  # pixels by which a box or a size may be off through rounding and 1
 ROUNDING = 0.02  # COCO's own boxes overhang by a last decimal
 
 
-def vet(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotations, list[str]]:
+def check_draft(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotations, list[str]]:
     """The repaired annotations, and a line for each harmful flaw."""
     annotations, problems = draft.annotations, []
     if len(annotations) == 0:

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from detlight.annotations import Annotations, Outlines, id_array, offsets_of
-from detlight.data.draft import Draft, class_name
 from detlight.data.files import read_json
+from detlight.data.formats.draft import Draft, class_name
 from detlight.data.images import MAX_PIXELS
 from detlight.errors import UserError
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import shapely
 
-from detlight.data.sample import Sample
-from detlight.data.shapes import cut
+from detlight.data.augment.sample import Sample
+from detlight.data.augment.shapes import cut
 from detlight.errors import UserError, did_you_mean
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the package index for news

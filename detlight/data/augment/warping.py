@@ -8,7 +8,7 @@ import numpy as np
 Size = tuple[int, ...]
 
 
-def turned_size(size: Size, degrees: float) -> tuple[int, int]:
+def rotated_size(size: Size, degrees: float) -> tuple[int, int]:
     """The smallest canvas that holds the whole turned image."""
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     height, width = size

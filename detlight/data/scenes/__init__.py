@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from detlight.annotations import Annotations, Outlines, offsets_of
-from detlight.data.figures import KINDS, PEBBLE, Kind
+from detlight.data.scenes.figures import KINDS, PEBBLE, Kind
 from detlight.errors import UserError, did_you_mean
 
 OPTIONS = {"count": (400, 1, 1_000_000), "seed": (0, 0, 2**63), "size": (192, 32, 4096)}  # default, lowest, highest

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 import shapely
 
+from detlight.data.augment.shapes import bounds_of, cut
+from detlight.data.augment.warping import Size, center_of, warp_image, warp_points
 from detlight.data.images import SHARPEST_REDUCTION, resize_to
-from detlight.data.shapes import bounds_of, cut
-from detlight.data.warping import Size, center_of, warp_image, warp_points
 from detlight.geometry import rotate_boxes
 
 

@@ -1,0 +1,1 @@
+"""Random changes to a training sample, which move its pixels and its labels together."""

@@ -1,0 +1,1 @@
+"""A reader for each annotation format, and the checks that compare what it read with the images."""
