@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,17 @@ for _side in (_Loader, _Dumper):
     )
 
 
+@dataclass(frozen=True)
+class Flag:
+    """A word from the command line. Only its key's type tells whether `1e-4` is a number or a name."""
+
+    text: str
+
+    def parsed(self) -> Any:
+        value = parse_yaml(self.text, self.text) if re.fullmatch(r"[-+]?[\w.][-+\w.]*", self.text) else None
+        return value if isinstance(value, int | float) else self.text
+
+
 def read_config(files: Sequence[str | Path], overrides: Sequence[str] | Mapping[str, Any] = ()) -> Config:
     """Merge `files` in order, each on top of those that it `extends`, and then the overrides.
 
@@ -53,7 +65,7 @@ def read_config(files: Sequence[str | Path], overrides: Sequence[str] | Mapping[
         for layer in _layers(find_config(file), ()):
             config = merge(config, layer)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else parse_flags(overrides):
-        config = merge(config, _tidy({key: value}))
+        config = merge(config, tidy({key: value}))
     return config
 
 
@@ -161,7 +173,7 @@ def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[Config]:
     content = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict | None):
         raise UserError(f"{path}: expected lines of `key: value`")
-    layer = _tidy(content or {})
+    layer = tidy(content or {})
     parents = layer.pop("extends", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from _layers(find_config(str(parent), path.parent), (*extended_by, path))
@@ -189,18 +201,18 @@ def _flag_value(key: str, text: str) -> Any:
     return value if isinstance(value, int | float) else text
 
 
-def _tidy(value: Any) -> Any:
+def tidy(value: Any) -> Any:
     """Dotted keys nested, and `~` replaced by the home folder."""
     if isinstance(value, list):
-        return [_tidy(item) for item in value]
+        return [tidy(item) for item in value]
     if isinstance(value, str) and value.startswith("~/"):
         return str(Path(value).expanduser())
     if not isinstance(value, dict):
         return value
-    tidy: Config = {}
+    nest: Config = {}
     for key, item in value.items():
-        nested = _tidy(item)
+        nested = tidy(item)
         for part in reversed(str(key).split(".")):
             nested = {part: nested}
-        tidy = merge(tidy, nested)
-    return tidy
+        nest = merge(nest, nested)
+    return nest
