@@ -1,12 +1,19 @@
 """What all commands share: how they start, and how they end when something is wrong."""
 
 import argparse
+import ctypes
 import gc
+import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from detlight.errors import UserError
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+is_tuned = False  # whether `tune_process` has run, so that settings of the whole process are ours to change
 
 
 def command_parser(name: str, description: str | None, **options: Any) -> argparse.ArgumentParser:
@@ -18,10 +25,30 @@ def command_parser(name: str, description: str | None, **options: Any) -> argpar
     )
 
 
+def tune_process() -> None:
+    """Change the settings of the whole process that make detlight faster, and let it open very large images.
+
+    Commands and loader workers call this. Importing detlight never does, and this imports nothing heavy.
+    """
+    global is_tuned
+    is_tuned = True  # data/images.py then raises Pillow's pixel limit to ours, past which it refuses instead of warning
+    warnings.filterwarnings("ignore", message=r"Image size \(\d+ pixels\) exceeds limit")
+    # OpenCV's threads would compete with torch's, and do not survive a fork.
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)  # after a fork, 1 would wait forever for the parent's threads
+    else:
+        os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    # glibc hands a step's freed tensors back to the system, and the next step pays a page fault for every 4 KB of them.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
 def run(main: Callable[[], int | None]) -> None:
     """Exit with `main`'s status, or with status 2 and one line if the user's input or files are at fault."""
     # Importing torch makes a million objects that never die, and each full collection would walk them all again.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    tune_process()
     try:
         sys.exit(main())
     except (UserError, OSError) as error:

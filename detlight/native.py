@@ -42,7 +42,6 @@ def load_kernels() -> Backends:
         raise UserError(f"detlight's kernels are not built for this processor: {REBUILD}")
     if problem := _load(cpu):
         raise UserError(problem)
-    plain_library().keep_freed_memory()
     if not library_path("cuda").exists():
         if torch.version.cuda is None:
             return Backends(cpu, "this torch has no CUDA support")

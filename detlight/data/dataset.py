@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from detlight.annotations import Annotations
+from detlight.command import tune_process
 from detlight.data.augment import shapes
 from detlight.data.augment.sample import Sample
 from detlight.data.augment.warping import rotated_size
@@ -21,8 +21,6 @@ from detlight.data.settings import Augmentation, ImageSize, Rotation
 from detlight.structures import Batch
 
 MIN_SIDE = 0.25  # pixels; a thinner box is the sliver that a crop left
-
-cv2.setNumThreads(0)  # each worker has one core, and a thread pool does not survive a fork
 
 Example = tuple[Tensor, dict[str, Tensor]]
 
@@ -47,6 +45,7 @@ class DetectionDataset(Dataset[Example]):
         self.seed, self.proposals = seed, proposals
         self.rotation = augmentation.rotation if augmentation else None
         self.outlines = self.transforms = None
+        self.is_in_worker = False
         if self.rotation and self.rotation.labels == "outline":
             self.outlines = outlines_of(annotations, "rotation with `labels: outline`")
         if augmentation and augmentation.transforms:
@@ -58,6 +57,9 @@ class DetectionDataset(Dataset[Example]):
         return len(self.annotations)
 
     def __getitem__(self, position: tuple[int, int]) -> Example:
+        if not self.is_in_worker and get_worker_info():  # here, so that it holds for anybody's DataLoader
+            self.is_in_worker = True
+            tune_process()
         epoch, index = position
         annotations, random = self.annotations, np.random.default_rng([self.seed, epoch, index, 1])
         sampling_seed = random.integers(2**31)

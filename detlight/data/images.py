@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
+from detlight import command
 from detlight.annotations import Annotations
 from detlight.data import scenes
 from detlight.data.augment.warping import rotated_size, warp_image
@@ -25,9 +25,6 @@ MAX_PIXELS = 16_384**2
 MAX_IMAGE_BYTES = 2 << 30
 SHARPEST_REDUCTION = 0.5  # below this scale, bilinear sampling skips pixels
 JPEG_DAMAGE = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")  # libjpeg's words
-
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # past the limit we refuse instead
 
 
 class Header(NamedTuple):
@@ -108,12 +105,19 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 @contextmanager
 def _opened(source: str | Path | io.BytesIO, name: str | Path) -> Iterator[Image.Image]:
+    if command.is_tuned:
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo
     try:
         with Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
+        if (limit := 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)) < MAX_PIXELS:
+            raise UserError(
+                f"{name}: the image has more than Pillow's limit of {limit:,} pixels; "
+                f"call detlight.command.tune_process() first to allow {MAX_PIXELS:,}"
+            ) from None
         raise UserError(f"{name}: the image has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise UserError(f"{name}: damaged, or not an image in one of {', '.join(FORMATS)}") from None

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from detlight import command
 from detlight.data.images import find_images, read_header, read_image, resize_image, rgb_pixels
 from detlight.errors import UserError
 from tests.data.writers import exif, write_image
@@ -87,12 +88,17 @@ def test_stray_bytes_in_a_whole_jpeg_are_harmless(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [17_000, 100_000])
-def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+@pytest.mark.parametrize(
+    ("tuned", "message"), [(True, "the limit of 268,435,456 pixels"), (False, "Pillow's limit of 178,9.*tune_process")]
+)
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, monkeypatch, side, tuned, message):
+    monkeypatch.setattr(command, "is_tuned", tuned)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 89_478_485)  # Pillow's default
     path = write_image(tmp_path / "a.png")
     data = path.read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
     path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
-    with pytest.raises(UserError, match="more than the limit of 268,435,456 pixels"):
+    with pytest.raises(UserError, match=f"more than {message}"):
         read_image(path)
 
 

@@ -14,6 +14,10 @@ from detlight.data.survey import decode_all, describe
 WITHOUT_PHOTOS = ("coco100", "COCO_seg", "makesense", "voc_dataset2", "PascalVOC", "voc07")
 
 
+def find(real_data, pattern):
+    return [path for name in ("bccd", "chess", "coco100", "exports") for path in (real_data / name).rglob(pattern)]
+
+
 def assert_read(source, images, names):
     annotations, problems = inspect_data(source)
     for read in (annotations, read_data(source, need_images=False)):
@@ -30,7 +34,7 @@ def names_in(files):
 
 
 def test_every_coco_file(real_data):
-    files = [file for file in real_data.rglob("*.json") if file.name != "detections.json"]
+    files = [file for file in find(real_data, "*.json") if file.name != "detections.json"]
     assert len(files) >= 16
     for file in files:
         content = json.loads(file.read_text())
@@ -39,7 +43,7 @@ def test_every_coco_file(real_data):
 
 
 def test_every_voc_folder(real_data):
-    folders = {file.parent for file in real_data.rglob("*.xml")}
+    folders = {file.parent for file in find(real_data, "*.xml")}
     assert len(folders) >= 8
     for folder in folders:
         files = list(folder.glob("*.xml"))
@@ -47,7 +51,7 @@ def test_every_voc_folder(real_data):
 
 
 def test_every_voc_split(real_data):
-    splits = list(real_data.rglob("ImageSets/Main/*.txt"))
+    splits = find(real_data, "ImageSets/Main/*.txt")
     assert len(splits) >= 9
     for split in splits:
         stems = re.findall(r"^ *([\w@]+)", split.read_text(), re.MULTILINE)

@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import shapely
@@ -14,8 +15,8 @@ from detlight.data.augment.sample import Sample
 from detlight.data.augment.shapes import cut
 from detlight.errors import UserError, did_you_mean
 
-os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the package index for news
-import albumentations
+with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):  # or importing it asks the package index for news
+    import albumentations
 
 KEY = "data.augmentation.transforms"
 DONE_BY_THE_MODEL = ("Normalize", "ToFloat", "ToTensorV2", "ToTensor")
