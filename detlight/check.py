@@ -25,9 +25,10 @@ from detlight.data.settings import Augmentation, ImageSize, Rotation
 from detlight.data.sources import FORMS, align_classes, inspect_data
 from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
 from detlight.errors import UserError, did_you_mean
-from detlight.reports.contact_sheet import Picture, contact_sheet
+from detlight.reports.contact_sheet import Picture, contact_sheet, is_contact_sheet
 from detlight.reports.drawing import save_image
 from detlight.reports.tables import print_table
+from detlight.storage import Outputs
 
 VERSION = 1  # of the JSON
 PICTURES = 16
@@ -62,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]:
     """`sources` has the keys of a config's `data` section: train, and optionally val, images and val_images."""
+    outputs = Outputs(sheet.parent, "check", recognize=is_contact_sheet).check([sheet])
     size = _settings(ImageSize, config, "data.size")
     _settings(Rotation, config, "data.augmentation.rotation")
     augmentation = _settings(Augmentation, config, "data.augmentation")
@@ -83,7 +85,8 @@ def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]
         report["anchors"] = _match_anchors(train, size, config)
     if sound := np.random.default_rng(0).permutation(list(decoded.digests))[:PICTURES].tolist():
         pictures = _plain(train, sound) if config is None else _augmented(train, sound, size, augmentation)
-        save_image(sheet, contact_sheet(pictures))
+        with outputs.writing():
+            save_image(sheet, contact_sheet(pictures))
         report["contact_sheet"] = str(sheet)
     return report | {"problems": list(dict.fromkeys(problems))}
 

@@ -38,10 +38,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = wandb_settings(found, arguments.wandb)
     if arguments.dashboard:
         check_dashboard(settings)
-    comparison = measure(found, arguments.angle, arguments.truth, arguments.images, not arguments.no_pictures)
     is_study = len(folders) == 1 and (folders[0] / MANIFEST).exists()
     default = folders[0] / COMPARISON if is_study else free_path(f"runs/{COMPARISON}")
     claim_folder(out := Path(arguments.out or default).expanduser())
+    comparison = measure(found, arguments.angle, arguments.truth, arguments.images, not arguments.no_pictures)
     report(comparison, out, settings)
     if arguments.dashboard:
         print(f"The dashboard is {save_dashboard(settings)}")

@@ -16,14 +16,14 @@ from pathlib import Path
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.command import command_parser, run
-from detlight.data.results import read_detections, write_coco_results, write_voc_results
+from detlight.data.results import read_detections
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.protocols import OVERLAPS, PROTOCOLS
-from detlight.metrics.scoring import Scores, score
+from detlight.metrics.scoring import score
+from detlight.reports.evaluation_files import claim_report, write_report
 from detlight.reports.tables import print_scores
-from detlight.storage import write_text
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -47,8 +47,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
-    if arguments.out:
-        _prepare_folder(arguments.out, arguments.detections)
+    inputs = [arguments.checkpoint, arguments.detections, *(arguments.truth or ())]
+    outputs = arguments.out and claim_report(arguments.out, inputs)
     with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
         annotations, table = _detect(arguments) if arguments.checkpoint else _read(arguments)
     scores = score(annotations, table, arguments.protocol, arguments.overlap, arguments.max_detections)
@@ -62,8 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(json.dumps(scores.to_json(), indent=2))
     else:
         print_scores(scores)
-    if arguments.out:
-        _write_report(arguments.out, scores, table, arguments.confusion_score)
+    if outputs:
+        write_report(outputs, scores, table, arguments.confusion_score)
         print(f"Scores, detections and plots are in {arguments.out}", file=sys.stderr)
 
 
@@ -98,24 +98,6 @@ def _rotated(annotations: Annotations, degrees: float) -> Annotations:
     from detlight.data.rotation import rotated_test_set
 
     return rotated_test_set(annotations, degrees)
-
-
-def _prepare_folder(folder: Path, source: Path | None) -> None:
-    """Before the work, so that none is lost. Only what an earlier `evaluate` wrote may be replaced."""
-    for path in (folder / "detections.json", folder / "devkit"):
-        is_source = source is not None and source.resolve() in (path.resolve(), folder.resolve())
-        if path.exists() and (is_source or not (folder / "scores.json").exists()):
-            raise UserError(f"--out would overwrite {path}; choose another folder, such as {folder / 'evaluation'}")
-    folder.mkdir(parents=True, exist_ok=True)
-
-
-def _write_report(folder: Path, scores: Scores, table: DetectionTable, confusion_score: float) -> None:
-    from detlight.reports.plots import save_plots
-
-    write_text(folder / "scores.json", json.dumps(scores.to_json(), indent=2))
-    write_coco_results(folder / "detections.json", table, scores.matches.annotations)
-    write_voc_results(folder / "devkit", table, scores.matches.annotations)
-    save_plots(folder, scores, table, confusion_score)
 
 
 def _path(text: str) -> Path:

@@ -10,6 +10,7 @@ Selective search is used unless a checkpoint is given. `fit --data.proposals FIL
 import argparse
 import json
 import sys
+import zipfile
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -22,7 +23,7 @@ from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.metrics.recall import THRESHOLDS, proposal_recall
 from detlight.reports.tables import print_table
-from detlight.storage import free_path
+from detlight.storage import Outputs, free_path
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -57,13 +58,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     out = Path(arguments.out).expanduser() if arguments.out else free_path("proposals", ".npz")
     if out.suffix != ".npz":
         raise UserError(f"--out must be a file that ends in .npz, not {out}")
+    outputs = Outputs(out.parent, "propose", [arguments.checkpoint], _holds_proposals).check([out])
 
     annotations = read_data(arguments.data, arguments.images)
     if arguments.checkpoint:
         proposals = _from_rpn(annotations, arguments.checkpoint, arguments.device, arguments.max_proposals)
     else:
         proposals = cached_selective_search(annotations, settings)
-    proposals.save(out, annotations)
+    with outputs.writing():
+        proposals.save(out, annotations)
 
     recall = proposal_recall(annotations, proposals)
     if arguments.json:
@@ -76,6 +79,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             [[count, *row.values()] for count, row in recall.items()],
         )
         print(f"The proposals are in {out}", file=sys.stderr)
+
+
+def _holds_proposals(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return {"version.npy", "images.npy", "boxes.npy", "offsets.npy"} == set(archive.namelist())
 
 
 def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, limit: int | None) -> Proposals:

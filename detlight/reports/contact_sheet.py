@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from detlight.data.images import resize_image
+from detlight.data.images import read_image, resize_image
+from detlight.errors import UserError
 from detlight.reports.drawing import draw_boxes
 
 TILE, GAP, COLUMNS = 400, 6, 4  # pixels, pixels, tiles
@@ -28,6 +30,16 @@ def contact_sheet(pictures: Sequence[Picture]) -> np.ndarray:
         top, left = GAP + place // COLUMNS * height, GAP + place % COLUMNS * width
         sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
     return sheet
+
+
+def is_contact_sheet(path: Path) -> bool:
+    """Known by its frame of blank paper."""
+    try:
+        pixels = read_image(path)
+    except UserError:
+        return False
+    frame = pixels[:GAP], pixels[-GAP:], pixels[:, :GAP], pixels[:, -GAP:]
+    return all((side == PAPER).all() for side in frame)
 
 
 def _tile(picture: Picture) -> np.ndarray:

@@ -34,8 +34,6 @@ def save_plots(folder: Path, scores: Scores, table: DetectionTable, confusion_sc
     save_figure(folder / "confusion.png", plot_confusion(counts, annotations.classes, confusion_score))
     if scores.calibration:
         save_figure(folder / "calibration.png", plot_calibration(*edge_errors(scores.matches, table)))
-    else:
-        (folder / "calibration.png").unlink(missing_ok=True)  # of an earlier model
 
 
 def save_figure(path: str | Path, figure: Figure, dpi: int = 130) -> None:

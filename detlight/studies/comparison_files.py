@@ -63,7 +63,6 @@ def write_files(folder: Path, comparison: Comparison) -> None:
     pictures = []
     for name, (plot, title, caption) in PLOTS.items():
         if not _has_content(name, comparison):
-            (folder / name).unlink(missing_ok=True)  # of an earlier comparison
             continue
         save_figure(folder / name, plot(comparison), DPI)
         encoded = base64.b64encode((folder / name).read_bytes()).decode()

@@ -7,9 +7,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from detlight.errors import UserError
 from detlight.reports.tables import show
 from detlight.runs.wandb_run import WandbSettings
+from detlight.storage import Outputs, written_with
 from detlight.studies.comparison import Comparison, tables, verdicts
 from detlight.studies.comparison_files import EXAMPLES, FILES, PAGE, write_files
 from detlight.studies.measuring import measure
@@ -17,24 +17,24 @@ from detlight.studies.plan import COMPARISON
 from detlight.studies.runs import Found, find_runs
 from detlight.studies.wandb_comparison import log_comparison
 
-MARK = ".detlight-comparison"
-
 
 def compare_study(study: Path) -> None:
     with FileLock(study / ".lock"):  # two jobs of an array can both be the last
         found = find_runs([study])
-        comparison = measure(found)
         claim_folder(study / COMPARISON)
+        comparison = measure(found)
         report(comparison, study / COMPARISON, wandb_settings(found))
 
 
-def claim_folder(folder: Path) -> None:
-    """Only what an earlier comparison wrote may be replaced."""
-    if not (folder / MARK).exists():
-        for path in (folder / name for name in FILES if (folder / name).exists()):
-            raise UserError(f"{path} would be overwritten, and is not from a comparison. Choose another --out.")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / MARK).touch()
+def claim_folder(folder: Path) -> Outputs:
+    """Refuse a folder in which a comparison would replace files that are not its own."""
+
+    def is_from_first_release(path: Path) -> bool:  # which left the ledger empty
+        is_marked = outputs.ledger.is_file() and outputs.ledger.stat().st_size == 0
+        return is_marked and written_with(path, outputs.ledger)
+
+    outputs = Outputs(folder, "comparison", recognize=is_from_first_release)
+    return outputs.check(folder / name for name in FILES)
 
 
 def wandb_settings(found: Found, mode: Any = None) -> WandbSettings:
@@ -52,7 +52,8 @@ def wandb_settings(found: Found, mode: Any = None) -> WandbSettings:
 
 
 def report(comparison: Comparison, folder: Path, settings: WandbSettings) -> None:
-    write_files(folder, comparison)
+    with claim_folder(folder).writing(clear=True):
+        write_files(folder, comparison)
     found = tables(comparison)
     for name in sorted(found, key=lambda name: name != "changes"):  # the figures stay on the screen
         found[name].print()

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -18,6 +19,11 @@ def evaluate(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setattr("detlight.reports.plots.save_plots", lambda *_: None)  # slow, and beside the point
 
 
 @pytest.fixture
@@ -59,6 +65,29 @@ def test_a_report_never_replaces_a_runs_detections_or_its_own_input(files, evalu
     assert (tmp_path / "detections.json").read_bytes() == content
 
 
+@pytest.mark.parametrize("name", ["scores.json", "calibration.png", "devkit/comp4_det_test_a.txt"])
+def test_a_foreign_file_stops_the_report_before_any_work(name, evaluate, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=f"would overwrite .*{name}"):
+        evaluate("--checkpoint", "never read", "--out", tmp_path)
+
+
+def test_a_report_of_the_first_release_is_replaced_unless_it_was_edited(files, evaluate, tmp_path, no_plots):
+    (tmp_path / "old/devkit").mkdir(parents=True)
+    keys = "version", "protocol", "overlap", "images", "detections", "AP", "AP_by_threshold", "per_class", "calibration"
+    (tmp_path / "old/scores.json").write_text(json.dumps(dict.fromkeys(keys, 1)))
+    stale = [tmp_path / "old" / name for name in ("calibration.png", "devkit/comp4_det_test_gone.txt")]
+    for name in ("detections.json", "precision_recall.png", "confusion.png", *stale):
+        (tmp_path / "old" / name).touch()
+    os.utime(stale[0], (0, stale[0].stat().st_mtime + 3600))
+    with pytest.raises(UserError, match=r"would overwrite .*calibration\.png"):
+        evaluate(*files, "--out", tmp_path / "old")
+    stale[0].touch()
+    assert evaluate(*files, "--out", tmp_path / "old") == json.loads((tmp_path / "old/scores.json").read_bytes())
+    assert not any(path.exists() for path in stale)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -93,9 +122,7 @@ def test_a_checkpoint_scores_as_its_written_detections_do(angle, checkpoint, eva
 @pytest.mark.parametrize(
     "flags", ["--nms gaussian", "--nms_iou 0.1", "--voting", "--svd 2 2", "--no-box_regression", "--max_detections 5"]
 )
-def test_each_switch_reaches_the_detector(flags, checkpoint, evaluate, tmp_path, monkeypatch):
-    monkeypatch.setattr("detlight.reports.plots.save_plots", lambda *_: None)  # slow, and beside the point
-
+def test_each_switch_reaches_the_detector(flags, checkpoint, evaluate, tmp_path, no_plots):
     def written(*flags):
         evaluate("--checkpoint", checkpoint, "--out", tmp_path, *flags)
         return (tmp_path / "detections.json").read_bytes()

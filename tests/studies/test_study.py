@@ -198,7 +198,7 @@ def test_plain_folders_are_grouped_by_their_configs(copy):
     assert "not paired" in uneven.notes[0]
     (copy / "mine").mkdir()
     (copy / "mine/report.html").write_text("mine")
-    with pytest.raises(UserError, match="would be overwritten"):
+    with pytest.raises(UserError, match="would overwrite"):
         compare.main([*map(str, folders), "--out", str(copy / "mine")])
 
 
