@@ -12,7 +12,7 @@ from detlight.annotations import Annotations, DetectionTable, offsets_of
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.tables import Cell, print_table
-from detlight.studies.statistics import Difference, difference, draw_images, resample_ap
+from detlight.studies.analysis.intervals import Difference, difference, draw_images, resample_ap
 
 OBJECTS, SIDE = 4, 40  # on each image, and in pixels
 

@@ -28,10 +28,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dashboard", action="store_true", help="save a W&B dashboard of the study")
     arguments = parser.parse_args(argv)
 
-    from detlight.studies.measuring import measure
+    from detlight.studies.analysis.measuring import measure
+    from detlight.studies.report.wandb_dashboard import check_dashboard, save_dashboard
     from detlight.studies.reporting import claim_folder, report, wandb_settings
     from detlight.studies.runs import find_runs
-    from detlight.studies.wandb_dashboard import check_dashboard, save_dashboard
 
     folders = [Path(name).expanduser() for name in arguments.folders]
     found = find_runs(folders, arguments.names, arguments.baseline)

@@ -10,12 +10,12 @@ from filelock import FileLock
 from detlight.reports.tables import show
 from detlight.runs.wandb_run import WandbSettings
 from detlight.storage import Outputs, written_with
-from detlight.studies.comparison import Comparison, tables, verdicts
-from detlight.studies.comparison_files import EXAMPLES, FILES, PAGE, write_files
-from detlight.studies.measuring import measure
+from detlight.studies.analysis.comparison import Comparison, tables, verdicts
+from detlight.studies.analysis.measuring import measure
 from detlight.studies.plan import COMPARISON
+from detlight.studies.report.files import EXAMPLES, FILES, PAGE, write_files
+from detlight.studies.report.wandb_media import log_comparison
 from detlight.studies.runs import Found, find_runs
-from detlight.studies.wandb_comparison import log_comparison
 
 
 def compare_study(study: Path) -> None:

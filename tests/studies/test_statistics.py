@@ -6,7 +6,7 @@ from benchmarks.intervals import World
 from detlight.annotations import DetectionTable
 from detlight.data.sources import read_data
 from detlight.metrics.scoring import score
-from detlight.studies.statistics import difference, draw_images, resample_ap
+from detlight.studies.analysis.intervals import difference, draw_images, resample_ap
 
 IMAGES = 50
 COUNTS = draw_images(IMAGES, 200)

@@ -15,11 +15,11 @@ import yaml
 
 from detlight import compare, evaluate, study
 from detlight.errors import UserError
-from detlight.studies import comparison_files
-from detlight.studies.measuring import measure
+from detlight.studies.analysis.measuring import measure
+from detlight.studies.report import files
+from detlight.studies.report.wandb_dashboard import build_dashboard
 from detlight.studies.reporting import wandb_settings
 from detlight.studies.runs import find_runs
-from detlight.studies.wandb_dashboard import build_dashboard
 from tests.runs.test_wandb import history, records, server  # noqa: F401
 from tests.training.support import assert_same_run, fit, results
 
@@ -77,7 +77,7 @@ def done(tmp_path_factory):
 @pytest.fixture
 def copy(done, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr(comparison_files, "PLOTS", {})  # most of the time of a small comparison
+    monkeypatch.setattr(files, "PLOTS", {})  # most of the time of a small comparison
     return Path(shutil.copytree(done, tmp_path / "trial", ignore=shutil.ignore_patterns("wandb")))
 
 

@@ -9,8 +9,8 @@ import jinja2
 from detlight.reports.plots import save_figure
 from detlight.reports.tables import markdown_text, show
 from detlight.storage import write_text
-from detlight.studies import comparison_plots as plots
-from detlight.studies.comparison import Comparison, numbers, runs, tables, verdicts
+from detlight.studies.analysis.comparison import Comparison, numbers, runs, tables, verdicts
+from detlight.studies.report import plots
 
 DPI = 200
 PAGE, EXAMPLES = "report.html", "examples.jpg"

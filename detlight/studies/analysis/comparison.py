@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from detlight.annotations import Annotations, DetectionTable
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.tables import Cell, Table
-from detlight.studies.statistics import Difference, Samples, difference
+from detlight.studies.analysis.intervals import Difference, Samples, difference
 
 Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
 METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")

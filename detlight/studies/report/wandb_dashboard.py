@@ -5,8 +5,8 @@ from typing import Any
 
 from detlight.errors import UserError
 from detlight.runs.wandb_run import CONNECT_SECONDS, WandbSettings
-from detlight.studies.comparison import YARDSTICKS
-from detlight.studies.wandb_comparison import LINES, PREFIX
+from detlight.studies.analysis.comparison import YARDSTICKS
+from detlight.studies.report.wandb_media import LINES, PREFIX
 
 SECTIONS = {
     "Yardsticks that all losses share": YARDSTICKS,

@@ -20,7 +20,8 @@ from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.plots import shares_within
 from detlight.runs.metrics_file import read_rows
-from detlight.studies.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
+from detlight.studies.analysis.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
+from detlight.studies.analysis.intervals import draw_images, resample_ap
 from detlight.studies.runs import (
     Found,
     Run,
@@ -30,7 +31,6 @@ from detlight.studies.runs import (
     val_source,
     weights_source,
 )
-from detlight.studies.statistics import draw_images, resample_ap
 
 COCO = PROTOCOLS["coco"]
 SAMPLES = 400  # which gives a standard error to about 4%; above MANY_IMAGES, half as many give it to 5%

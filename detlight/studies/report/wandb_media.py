@@ -6,7 +6,7 @@ from typing import Any
 from detlight.reports.plots import SIGMA_MULTIPLES
 from detlight.reports.tables import Table
 from detlight.runs.wandb_run import WandbRun, WandbSettings
-from detlight.studies.comparison import THRESHOLDS, Comparison, numbers, runs, tables, verdicts
+from detlight.studies.analysis.comparison import THRESHOLDS, Comparison, numbers, runs, tables, verdicts
 
 PREFIX = "comparison/"
 # The title and the two axes of each chart of lines.

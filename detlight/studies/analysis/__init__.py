@@ -1,0 +1,1 @@
+"""From finished runs to differences, their intervals and the verdicts."""

@@ -1,0 +1,1 @@
+"""A comparison as tables, plots, files and a W&B run."""
