@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import io
 import os
 import sys
 import warnings
@@ -49,6 +50,10 @@ def run(main: Callable[[], int | None]) -> None:
     # Importing torch makes a million objects that never die, and each full collection would walk them all again.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     tune_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal gets escapes for the characters that it lacks. A file or a pipe gets UTF-8, as detlight reads it.
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         sys.exit(main())
     except (UserError, OSError) as error:
@@ -56,5 +61,10 @@ def run(main: Callable[[], int | None]) -> None:
         message = str(error).strip().rpartition("UserError: ")[2]
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.excepthook = lambda *_: (
+            None
+        )  # no traceback, but Python still ends by the signal, which stops a shell's loop
+        raise
     finally:
         gc.freeze()  # so would those at exit

@@ -128,7 +128,10 @@ def _checksum(path: Path) -> str:
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` only once it is whole and on the disk."""
-    target = Path(path).resolve()
+    try:
+        target = Path(path).resolve()
+    except (ValueError, RuntimeError) as error:  # a character that the file system lacks, or a loop of links
+        raise UserError(f"cannot write {str(path)!r}: {error}") from error
     target.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, since a rename is atomic only within one file system.
     partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")

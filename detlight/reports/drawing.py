@@ -15,6 +15,7 @@ from detlight.reports.fonts import font_for
 from detlight.storage import write_atomically
 
 BAND_OPACITY = 90  # of 255
+LONGEST_SIDES = {"JPEG": 65_500, "GIF": 65_535, "WEBP": 16_383}
 Color = tuple[int, int, int]
 
 _load_font = cache(ImageFont.truetype)
@@ -45,7 +46,8 @@ def draw_boxes(
     if scores is not None:
         labels = [f"{name} {value:.2f}" for name, value in zip(names, np.asarray(scores), strict=True)]
     colors = [color_of(name) for name in names]
-    line, text_size = max(1, round(max(picture.size) / 400)), max(9, round(max(picture.size) / 55))
+    side = min(max(picture.size), 3 * min(picture.size))  # so that the labels fit on a long strip
+    line, text_size = max(1, round(side / 400)), max(9, round(side / 55))
 
     if sigmas is not None:
         for box, reach, color in zip(corners, 2 * np.asarray(sigmas).reshape(-1, 4), colors, strict=True):
@@ -81,9 +83,18 @@ def _draw_label(canvas: ImageDraw.ImageDraw, label: str, box: list[int], color: 
 
 
 def save_image(path: str | Path, image: NDArray[np.uint8]) -> None:
-    """Write an RGB image in the format that the file's suffix names."""
+    """Write an RGB image in the format that the file's suffix names, shrunk if that format cannot hold it.
+
+    It fails only with a UserError or an OSError.
+    """
     kind = Image.registered_extensions().get(Path(path).suffix.lower())
     if kind not in Image.SAVE:
         raise UserError(f"{path}: cannot write a picture with this suffix; use .png or .jpg")
     with write_atomically(path) as file:
-        Image.fromarray(image).save(file, kind, quality=92)
+        try:
+            picture = Image.fromarray(image)
+            if side := LONGEST_SIDES.get(kind):
+                picture.thumbnail((side, side))
+            picture.save(file, kind, quality=92)
+        except Exception as error:  # encoders raise almost any type
+            raise UserError(f"{path}: cannot write the picture: {error}") from error

@@ -88,8 +88,8 @@ def test_predict_writes_detections_and_pictures_and_survives_a_damaged_file(chec
     assert [x, y, x + width, y + height] == pytest.approx(expected.boxes[0].tolist())
     assert (results[0]["category"], results[0]["sigmas"]) == (expected.names[0], expected.sigmas[0].tolist())
     assert len(list((tmp_path / "out/pictures").rglob("*.jpg"))) == 2
-    with pytest.raises(UserError, match="would overwrite"):
-        predict.main(arguments)
+    with pytest.raises(UserError, match=r"would overwrite .*b/x\.png"):
+        predict.main([*arguments[:2], str(tmp_path / "photos/a"), *arguments[3:]])
 
 
 class Trap:

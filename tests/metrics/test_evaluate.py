@@ -73,6 +73,25 @@ def test_a_foreign_file_stops_the_report_before_any_work(name, evaluate, tmp_pat
         evaluate("--checkpoint", "never read", "--out", tmp_path)
 
 
+def test_results_are_saved_before_pictures_and_the_retry_works(files, evaluate, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
+    for _ in range(2):
+        with pytest.raises(OSError, match="No space"):
+            evaluate(*files, "--out", tmp_path / "report")
+    assert {path.name for path in tmp_path.glob("report/[!.]*")} == {"scores.json", "detections.json", "devkit"}
+
+
+def test_names_are_printed_in_an_ascii_locale(files):
+    files[1].write_text(files[1].read_text().replace('"name": "a"', '"name": "\\u732b"'))
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    assert (
+        "猫" in subprocess.check_output([sys.executable, "-m", "detlight.evaluate", *files], env=ascii_locale).decode()
+    )
+
+
 def test_a_report_of_the_first_release_is_replaced_unless_it_was_edited(files, evaluate, tmp_path, no_plots):
     (tmp_path / "old/devkit").mkdir(parents=True)
     keys = "version", "protocol", "overlap", "images", "detections", "AP", "AP_by_threshold", "per_class", "calibration"

@@ -57,3 +57,19 @@ def test_a_saved_picture_keeps_its_colours(tmp_path):
     np.testing.assert_array_equal(Image.open(tmp_path / "new/猫.PNG"), picture)
     with pytest.raises(UserError, match="suffix"):
         save_image(tmp_path / "picture.txt", picture)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("a.jpg", (0, 4, 3)),
+        ("a.xbm", (4, 4, 3)),
+        ("a.png", (4, 4, 7)),
+        ("a.tga", (1, 66_000, 3)),
+        ("a\0.png", (4, 4, 3)),
+    ],
+)
+def test_a_picture_that_cannot_be_written_is_a_user_error(name, shape, tmp_path):
+    with pytest.raises(UserError, match="cannot write"):
+        save_image(tmp_path / name, np.zeros(shape, np.uint8))
+    assert not list(tmp_path.iterdir())
