@@ -1,7 +1,7 @@
 """Which detection found which object: the one matcher behind every protocol."""
 
 from ctypes import c_bool, c_int64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.errors import UserError
-from detlight.metrics.protocols import OVERLAPS, Protocol, check_choice
+from detlight.metrics.protocols import OVERLAPS, Protocol, check_choice, detection_cap
 from detlight.native import plain_library
 
 
@@ -42,6 +42,8 @@ class Matches:
 def match(annotations: Annotations, table: DetectionTable, protocol: Protocol, overlap: str = "iou") -> Matches:
     check_choice("overlap", overlap, OVERLAPS)
     _check_table(table, annotations)
+    if protocol.needs_cap and protocol.max_detections is None:
+        protocol = replace(protocol, max_detections=detection_cap(annotations))
     rows = _rank(table, annotations)
     ranges = np.array(list(protocol.area_ranges.values()), np.float64)
     areas = annotations.areas[:, None]

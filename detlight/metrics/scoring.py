@@ -43,6 +43,7 @@ class Scores:
             "version": RESULTS_VERSION,
             "protocol": self.protocol,
             "overlap": self.overlap,
+            "max_detections": self.matches.protocol.max_detections,
             "images": len(self.matches.annotations),
             "detections": len(self.matches.rows),
             **self.summary,
@@ -61,14 +62,12 @@ def score(
 ) -> Scores:
     """Score detections by `protocol` (coco, voc07, voc12), matching by `overlap` (iou, giou).
 
-    `max_detections` replaces the protocol's cap for each image and class: 100 for COCO, none for VOC.
+    `max_detections` replaces the cap for each image and class: `detection_cap` for COCO, none for VOC.
     """
     check_choice("protocol", protocol, PROTOCOLS)
-    rules = PROTOCOLS[protocol]
-    if max_detections is not None:
-        if max_detections < 1:
-            raise UserError(f"max_detections must be at least 1, got {max_detections}")
-        rules = replace(rules, max_detections=max_detections)
+    if max_detections is not None and max_detections < 1:
+        raise UserError(f"max_detections must be at least 1, got {max_detections}")
+    rules = replace(PROTOCOLS[protocol], max_detections=max_detections)
     matches = match(annotations, table, rules, overlap)
     curves = trace_curves(matches)
 

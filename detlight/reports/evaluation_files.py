@@ -42,4 +42,4 @@ def _is_from_first_release(folder: Path, path: Path) -> bool:
     except (ValueError, AttributeError):
         return False
     needed = {"protocol", "overlap", "AP_by_threshold", *(["calibration"] if path.name == CALIBRATION else [])}
-    return needed <= keys and written_with(path, folder / SCORES)
+    return needed <= keys and "max_detections" not in keys and written_with(path, folder / SCORES)

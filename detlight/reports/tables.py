@@ -122,4 +122,6 @@ def print_scores(scores: Scores) -> None:
             [list(vars(calibration).values())],
         )
     title = f"{scores.title}, on {len(scores.matches.annotations):,} images"
+    if cap := scores.matches.protocol.max_detections:
+        title += f", with up to {cap:,} detections per image and class"
     print_table(title, list(precisions), [list(precisions.values())])

@@ -7,7 +7,9 @@ from detlight.data.results import read_detections
 from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.metrics.curves import trace_curves
+from detlight.metrics.protocols import detection_cap
 from detlight.metrics.scoring import score
+from detlight.reports.tables import print_scores
 from tests.metrics.cases import COCO_STATISTICS, as_coco, detections, pycocotools_on, random_case, truth
 
 BOX = [10, 10, 50, 50]
@@ -113,3 +115,20 @@ def test_a_broken_detection_is_refused(row, message):
 def test_a_mistyped_protocol_gets_a_hint():
     with pytest.raises(UserError, match="Did you mean 'voc07'"):
         score(truth([]), detections(), "voc7")
+
+
+@pytest.mark.parametrize(("objects", "cap"), [(0, 100), (93, 100), (94, 200), (196, 400), (1001, 2100)])
+def test_the_cap_rises_with_the_most_crowded_image(objects, cap):
+    assert detection_cap(truth([(0, [0, 0, 9, 9])] * objects, [(1, [0, 0, 9, 9])])) == cap
+
+
+def test_a_perfect_detector_scores_1_on_crowded_images_unless_a_cap_is_given(capsys):
+    boxes = [[x, y, x + 9, y + 9] for x in range(0, 140, 10) for y in range(0, 140, 10)]
+    case = truth([(0, box) for box in boxes]), detections(*[(0, 0, box, 0.9) for box in boxes])
+    result = score(*case).to_json()
+    assert (result["AP"], result["AR400"], result["max_detections"]) == (1, 1, 400)
+    capped = score(*case, max_detections=100).to_json()
+    assert (capped["AP"], capped["max_detections"]) == (pytest.approx(52 / 101), 100)
+    assert score(*case, "voc12").to_json()["max_detections"] is None
+    print_scores(score(*case))
+    assert "up to 400 detections" in capsys.readouterr().out
