@@ -129,3 +129,7 @@ class DetectionTable:
     boxes: NDArray[np.float64]  # [D, 4]
     scores: NDArray[np.float64]  # [D]
     sigmas: NDArray[np.float64] | None = None  # [D, 4] standard deviation of x1, y1, x2, y2
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The rows that a list of indices or a mask selects."""
+        return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from pycocotools.mask import iou
 
 from detlight.annotations import Annotations
+from detlight.metrics.overlaps import pairwise_iou
 
 COUNTS = (10, 100, 300, 1000, 2000)
 THRESHOLDS = (0.5, 0.7, 0.9)
@@ -19,7 +19,7 @@ def best_overlaps(
     best = np.zeros((len(counts), len(annotations.boxes)))
     for start, stop, boxes in zip(annotations.offsets[:-1], annotations.offsets[1:], proposals, strict=True):
         if stop > start and len(boxes):
-            overlaps = iou(_with_sizes(boxes), _with_sizes(annotations.boxes[start:stop]), [False] * (stop - start))
+            overlaps = pairwise_iou(boxes, annotations.boxes[start:stop])
             best[:, start:stop] = [overlaps[:count].max(axis=0) for count in counts]
     return best[:, ~(annotations.crowd | annotations.difficult)]
 
@@ -33,7 +33,3 @@ def proposal_recall(annotations: Annotations, proposals: Sequence[np.ndarray]) -
         columns = {f"recall{round(100 * limit)}": best >= limit for limit in THRESHOLDS} | {"mean_best_iou": best}
         table[count] = {name: float(values.mean()) if best.size else None for name, values in columns.items()}
     return table
-
-
-def _with_sizes(boxes: np.ndarray) -> NDArray[np.float64]:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dtype=np.float64)

@@ -1,12 +1,14 @@
 """The numbers that a benchmark reports."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.errors import UserError
+from detlight.metrics.breakdown import break_down
 from detlight.metrics.calibration import Calibration, calibrate
 from detlight.metrics.curves import Curves, trace_curves
 from detlight.metrics.matching import Matches, Outcome, match
@@ -28,6 +30,7 @@ class Scores:
     calibration: Calibration | None
     matches: Matches
     curves: Curves
+    detections: DetectionTable
 
     @property
     def title(self) -> str:
@@ -37,6 +40,11 @@ class Scores:
     def by_threshold(self) -> dict[str, float | None]:
         columns = zip(self.matches.protocol.thresholds, self.curves.average_precision[:, 0].T, strict=True)
         return {f"{threshold:.2f}": _mean(column) for threshold, column in columns}
+
+    # The diagnostics are computed when first read, since validation during training needs none of them.
+    @cached_property
+    def errors(self) -> dict[str, dict[str, float]]:
+        return break_down(self.matches.annotations, self.detections, self.matches.protocol.max_detections).to_json()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -49,6 +57,7 @@ class Scores:
             **self.summary,
             "AP_by_threshold": self.by_threshold,
             "per_class": self.per_class,
+            "errors": self.errors,
             **({"calibration": vars(self.calibration)} if self.calibration else {}),
         }
 
@@ -79,7 +88,7 @@ def score(
         summary = {"mAP": _mean(curves.average_precision)}
     else:
         summary = _precisions(rules, curves.average_precision) | _recalls(matches, curves)
-    return Scores(protocol, overlap, summary, per_class, calibrate(matches, table), matches, curves)
+    return Scores(protocol, overlap, summary, per_class, calibrate(matches, table), matches, curves, table)
 
 
 def _mean(values: np.ndarray) -> float | None:

@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from detlight.metrics.breakdown import ERRORS
 from detlight.metrics.scoring import Scores
 
 Cell = str | int | float | None
@@ -111,6 +112,11 @@ def print_scores(scores: Scores) -> None:
     if scores.per_class:
         columns = list(next(iter(scores.per_class.values())))
         print_table("By class", ["class", *columns], [[name, *row.values()] for name, row in scores.per_class.items()])
+    print_table(
+        "Errors at IoU 0.5 (TIDE); dAP is the AP50 gained by correcting one kind",
+        ["error", "meaning", "count", "dAP"],
+        [[name, ERRORS[name], *row.values()] for name, row in scores.errors.items()],
+    )
     recalls = {name: value for name, value in scores.summary.items() if name.startswith("AR")}
     precisions = {name: value for name, value in scores.summary.items() if name not in recalls}
     if recalls:
