@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from detlight.command import tune_process
+
 SHORTEST_SAMPLE = 0.02  # seconds; quicker work is repeated within a sample
 
 
@@ -30,6 +32,7 @@ def compare(
     wait: Callable[[], object] = lambda: None,
 ) -> Comparison:
     """Warm both up, then take turns, so that a change in the machine's load hits both. `wait` drains a GPU."""
+    tune_process()  # as the commands do; the peer gains from it too
 
     def seconds(work: Callable[[], object], calls: int) -> float:
         wait()

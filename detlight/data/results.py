@@ -1,11 +1,14 @@
 """Files of detections: COCO results, and the VOC devkit's one text file a class."""
 
+import json
 import re
 import sys
-from collections.abc import Callable, Sequence
+import zlib
+from collections import Counter
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 import msgspec
@@ -14,14 +17,15 @@ import numpy as np
 from detlight.annotations import Annotations, DetectionTable
 from detlight.data.files import read_json, read_text, visible_files
 from detlight.data.formats.draft import class_name
+from detlight.data.formats.references import Id, Place, class_indices, image_indices
 from detlight.errors import UserError, did_you_mean
 from detlight.storage import write_atomically, write_text
 
 DEVKIT_PREFIX = "comp4_det_test_"
 DEVKIT_ORIGIN = np.array([1, 1, 0, 0])  # its boxes count pixels from 1 and include the last
-
-Id = int | float | str
-Place = Callable[[int], str]  # names a detection in a message: its file, and its entry or line
+DEVKIT_PREFIXES = re.compile(r"^comp\d[-\w]*?_det_[a-z]+_")
+LONGEST_CLASS = 200  # bytes in a file's name, which may have 255
+EXPECTED = "COCO results, a list of {image_id, category_id, bbox, score}"
 
 
 class _Result(msgspec.Struct, gc=False, omit_defaults=True):
@@ -30,7 +34,24 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
     bbox: tuple[float, float, float, float]
     score: float
     sigmas: tuple[float, float, float, float] | None = None
-    category: str | None = None  # `predict` adds the name, since its ids are those of the training data
+    category: str | None = None  # `predict` adds the class's name and the file, since it knows no ids of the test data
+    file: Any = None
+    category_name: Any = None  # other tools' words for them
+    file_name: Any = None
+
+
+class _Named(msgspec.Struct, gc=False):
+    id: Id
+    name: Any = None
+    file_name: Any = None
+
+
+class _DataSet(msgspec.Struct):
+    """Some tools write results as a whole data set, whose annotations have scores."""
+
+    annotations: list[_Result]
+    images: list[_Named] = []
+    categories: list[_Named] = []
 
 
 def read_detections(path: str | Path, annotations: Annotations) -> DetectionTable:
@@ -49,7 +70,7 @@ def read_detections(path: str | Path, annotations: Annotations) -> DetectionTabl
 
 def write_coco_results(path: str | Path, table: DetectionTable, annotations: Annotations) -> None:
     """Under the user's own ids, and unrounded, so that the file scores as the table does."""
-    results = map(
+    rows = map(
         _Result,
         annotations.image_ids[table.image_indices].tolist(),
         [annotations.category_ids[index] for index in table.class_indices.tolist()],
@@ -57,23 +78,30 @@ def write_coco_results(path: str | Path, table: DetectionTable, annotations: Ann
         table.scores.tolist(),
         [None] * len(table.scores) if table.sigmas is None else table.sigmas.tolist(),
     )
+    results = list(rows)
+    try:
+        content = msgspec.json.encode(results)
+    except UnicodeEncodeError:  # an id is the name of a file that is not in UTF-8
+        content = json.dumps(msgspec.to_builtins(results)).encode()
     with write_atomically(path) as file:
-        file.write(msgspec.json.encode(list(results)))
+        file.write(content)
 
 
 def write_voc_results(folder: str | Path, table: DetectionTable, annotations: Annotations) -> None:
     """One `comp4_det_test_CLASS.txt` a class, with lines of `image score xmin ymin xmax ymax`."""
     numbers = np.column_stack([table.scores, table.boxes + DEVKIT_ORIGIN])
+    ids, alike = _devkit_ids(annotations), Counter(name.casefold() for name in annotations.classes)
     for index, name in enumerate(annotations.classes):
         rows = table.class_indices == index
-        lines = zip(annotations.image_ids[table.image_indices[rows]].tolist(), numbers[rows].tolist(), strict=True)
-        text = "".join(f"{image} {' '.join(map(repr, values))}\n" for image, values in lines)
-        safe_name = re.sub(r"[^\w .-]", lambda found: quote(found[0], safe=""), name)
-        write_text(Path(folder) / f"{DEVKIT_PREFIX}{safe_name}.txt", text)
+        lines = zip(table.image_indices[rows].tolist(), numbers[rows].tolist(), strict=True)
+        text = "".join(f"{ids[image]} {' '.join(map(repr, values))}\n" for image, values in lines)
+        is_plain = alike[name.casefold()] == 1 and len(_escaped(name).encode()) <= LONGEST_CLASS
+        write_text(Path(folder) / f"{DEVKIT_PREFIX}{_escaped(name) if is_plain else _marked(name)}.txt", text)
 
 
 def _read_coco(path: Path, annotations: Annotations) -> DetectionTable:
-    results = read_json(path, list[_Result], "COCO results, a list of {image_id, category_id, bbox, score}")
+    content = read_json(path, list[_Result] | _DataSet, EXPECTED)
+    results = content if isinstance(content, list) else _with_names(content)
 
     def place(row: int) -> str:
         return f"{path}, entry {row + 1}"
@@ -86,10 +114,13 @@ def _read_coco(path: Path, annotations: Annotations) -> DetectionTable:
     if has_sigmas.any():
         _refuse(~has_sigmas, place, "it has no sigmas, though others have")
     given = rows_of_four("bbox")
-    categories = [result.category or result.category_id for result in results]
+    files = [_text(result.file or result.file_name) for result in results]
+    # Other tools' names may be placeholders, so they count only if the ground truth has some of them.
+    are_names = any(_text(result.category_name) in annotations.classes for result in results if result.category_name)
+    names = [result.category or (_text(result.category_name) if are_names else None) for result in results]
     table = DetectionTable(
-        _find_images([result.image_id for result in results], annotations, place),
-        _find_classes(categories, annotations, place),
+        image_indices([result.image_id for result in results], files, annotations, place),
+        class_indices([result.category_id for result in results], names, annotations, place),
         np.hstack([given[:, :2], given[:, :2] + given[:, 2:]]),
         np.array([result.score for result in results], np.float64),
         rows_of_four("sigmas") if has_sigmas.any() else None,
@@ -101,6 +132,19 @@ def _read_coco(path: Path, annotations: Annotations) -> DetectionTable:
         raise UserError(f"{path}: the boxes look like corners [x1, y1, x2, y2]; COCO's are [x, y, width, height]")
     kept = table.class_indices >= 0
     return replace(table, **{name: column[kept] for name, column in vars(table).items() if column is not None})
+
+
+def _with_names(content: _DataSet) -> list[_Result]:
+    files = {image.id: image.file_name for image in content.images}
+    names = {category.id: category.name for category in content.categories}
+    for result in content.annotations:
+        result.file_name = files.get(result.image_id, result.file_name)
+        result.category_name = names.get(result.category_id, result.category_name)
+    return content.annotations
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
 
 
 def _read_devkit(folder: Path, annotations: Annotations) -> DetectionTable:
@@ -123,25 +167,33 @@ def _read_devkit(folder: Path, annotations: Annotations) -> DetectionTable:
         return f"{files[classes[row]]}, line {line_numbers[row]}"
 
     values = np.array(numbers, np.float64).reshape(-1, 5)
-    image_indices = _find_images(images, annotations, place)
-    table = DetectionTable(image_indices, np.array(classes, np.int32), values[:, 1:] - DEVKIT_ORIGIN, values[:, 0])
+    ids = dict(zip(_devkit_ids(annotations), annotations.image_ids.tolist(), strict=True))
+    indices = image_indices([ids.get(image, image) for image in images], [None] * len(images), annotations, place)
+    table = DetectionTable(indices, np.array(classes, np.int32), values[:, 1:] - DEVKIT_ORIGIN, values[:, 0])
     _check(table, annotations, folder, place, "xmin ymin xmax ymax")
     return table
 
 
 def _class_files(folder: Path, annotations: Annotations) -> dict[int, Path]:
     """Each class's file, named CLASS.txt or ANYTHING_CLASS.txt."""
+    found = visible_files(folder, (".txt",), recursive=False)
+    known = {class_name(unquote(_marked(name))): index for index, name in enumerate(annotations.classes)}
+    known |= {name: index for index, name in enumerate(annotations.classes)}
+    stems = {file: class_name(unquote(file.stem)) for file in found}
+    # The devkit's own prefix is known whole, which tells comp4_det_test_tube from the class `test_tube`.
+    names = {file: DEVKIT_PREFIXES.sub("", stem) for file, stem in stems.items()}
+    is_standard = any(names[file] in known for file in found if names[file] != stems[file])
     files: dict[int, Path] = {}
     others = []
-    for file in visible_files(folder, (".txt",), recursive=False):
-        stem = class_name(unquote(file.stem))
-        names = [name for name in annotations.classes if f"_{stem}".endswith(f"_{name}")]
-        if not names:
+    for file, name in names.items():
+        if not (is_standard and name != stems[file]):
+            name = max((name for name in known if f"_{stems[file]}".endswith(f"_{name}")), key=len, default="")
+        if name not in known:
             others.append(file.name)
-        elif (first := files.setdefault(annotations.classes.index(max(names, key=len)), file)) != file:
-            raise UserError(f"{folder}: both {first.name} and {file.name} are for the class {max(names, key=len)!r}")
+        elif (first := files.setdefault(known[name], file)) != file:
+            raise UserError(f"{folder}: both {first.name} and {file.name} are for the class {name!r}")
     if not files:
-        raise UserError(f"{folder} has no devkit file, named like {DEVKIT_PREFIX}CLASS.txt, for any class of the truth")
+        raise UserError(f"{folder} has no devkit file, named like {DEVKIT_PREFIX}CLASS.txt, for any class of the data")
     missing = [annotations.classes[index] for index in np.unique(annotations.class_indices) if index not in files]
     if missing and others:
         hint = did_you_mean(f"{DEVKIT_PREFIX}{missing[0]}.txt", others)
@@ -149,66 +201,28 @@ def _class_files(folder: Path, annotations: Annotations) -> dict[int, Path]:
     if missing:
         print(f"{folder} has no file, and so no detections, for {', '.join(map(repr, missing))}", file=sys.stderr)
     if others:
-        print(f"{folder}: the truth has no class for {', '.join(map(repr, others))}", file=sys.stderr)
+        print(f"{folder}: the ground truth has no class for {', '.join(map(repr, others))}", file=sys.stderr)
     return files
 
 
-def _find_images(ids: Sequence[Id], annotations: Annotations, place: Place) -> np.ndarray:
-    known = annotations.image_ids.tolist()
-    indices = _look_up(ids, {value: index for index, value in enumerate(known)})
-    rows = np.flatnonzero(indices < 0).tolist()
-    by_file = _path_endings(annotations.files.tolist()) if rows else {}  # `predict` knows images by their files
-    for row in rows:
-        indices[row] = by_file.get(str(ids[row]).replace("\\", "/"), -1)
-        if indices[row] < 0:
-            raise UserError(f"{place(row)}: image {ids[row]!r} {_not_among(known)}; are these for another split?")
-    return indices
+def _escaped(name: str) -> str:
+    return re.sub(r"[^\w .-]", lambda found: _quoted(found[0]), name)
 
 
-def _path_endings(files: Sequence[str]) -> dict[str, int]:
-    """The index of `a/b.jpg` under that path and under `b.jpg`, or -1 where several files end alike."""
-    endings: dict[str, int] = {}
-    for index, file in enumerate(files):
-        parts = file.replace("\\", "/").split("/")
-        for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-            endings[ending] = -1 if ending in endings else index
-    return endings
+def _marked(name: str) -> str:
+    """Short enough for any file system, and distinct where one ignores case."""
+    return f"{_escaped(name[:16])}~{zlib.crc32(_quoted(name).encode()):08x}"
 
 
-def _find_classes(ids: Sequence[Id], annotations: Annotations, place: Place) -> np.ndarray:
-    """By id or by name; -1 for a class that the model knows and the truth lacks, which has no part in any AP."""
-    known: dict[Id, int] = {name: index for index, name in enumerate(annotations.classes)}
-    known |= {alias: known[name] for alias, name in annotations.category_aliases.items()}
-    known |= {value: index for index, value in enumerate(annotations.category_ids)}
-    indices = _look_up(ids, known).astype(np.int32)
-    rows = np.flatnonzero(indices < 0).tolist()
-    if unknown := {ids[row] for row in rows}:
-        # Such classes go by name or take later ids. Shifted or misspelt ids would leave a class undetected.
-        last = max((value for value in known if isinstance(value, int)), default=None)
-        further = all(isinstance(value, str) or (last is not None and value > last) for value in unknown)
-        if not (further and np.isin(annotations.class_indices, indices).all()):
-            problem = f"category {ids[rows[0]]!r} {_not_among(annotations.category_ids)}"
-            raise UserError(f"{place(rows[0])}: {problem}; give the truth's ids or class names, not a model's labels")
-        print(f"{len(rows):,} detections are of categories that the truth lacks: {unknown}", file=sys.stderr)
-    return indices
+def _quoted(text: str) -> str:
+    return quote(text, safe="", errors="surrogatepass")
 
 
-def _look_up(ids: Sequence[Id], known: dict[Id, int]) -> np.ndarray:
-    """Each id's index, or -1. 42, 42.0, "42" and "000042" are one id, unless the truth has several of them."""
-    if others := set(ids) - known.keys():
-        loose: dict[str, int] = {}
-        for value, index in known.items():
-            loose[_plain(value)] = index if loose.get(_plain(value), index) == index else -1
-        known = known | {value: loose.get(_plain(value), -1) for value in others}
-    return np.fromiter(map(known.__getitem__, ids), np.int64, len(ids))
-
-
-def _not_among(known: Sequence[Id]) -> str:
-    return f"is not in the truth, which has {', '.join(map(repr, known[:5]))}{', ...' * (len(known) > 5)}"
-
-
-def _plain(value: Id) -> str:
-    return re.sub(r"^0*(\d+)(\.0*)?$", r"\1", class_name(str(value)))
+def _devkit_ids(annotations: Annotations) -> list[str]:
+    """The image ids as text. If any would not survive as the start of a line, all are escaped as in a URL."""
+    ids = list(map(str, annotations.image_ids.tolist()))
+    is_plain = all(text and text.isprintable() and text == text.strip() for text in ids)
+    return ids if is_plain else [_quoted(text) or "%" for text in ids]
 
 
 def _check(table: DetectionTable, annotations: Annotations, path: Path, place: Place, layout: str) -> None:

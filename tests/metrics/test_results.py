@@ -94,9 +94,9 @@ def test_a_models_further_class_is_left_out_but_shifted_ids_are_refused(ids, fur
         return read_json([ENTRY | {"category_id": category} for category in categories], annotations)
 
     assert read(ids[0], further, ids[1]).class_indices.tolist() == [0, 1]
-    assert "1 detections are of categories that the truth lacks" in capsys.readouterr().err
+    assert "1 detections are of classes that the ground truth lacks" in capsys.readouterr().err
     for categories in (ids[1], further), (*ids, wrong):
-        with pytest.raises(UserError, match=f"category {categories[-1]!r} is not in the truth"):
+        with pytest.raises(UserError, match=f"category {categories[-1]!r} is not in the ground truth"):
             read(*categories)
 
 
@@ -104,8 +104,53 @@ def test_an_image_may_go_by_its_file_if_no_other_ends_alike(read_json):
     annotations = replace(TRUTH, files=np.array(["/data/day/a.jpg", "night\\a.jpg"]))
     entries = [ENTRY | {"image_id": name} for name in ("night/a.jpg", "day/a.jpg")]
     assert read_json(entries, annotations).image_indices.tolist() == [1, 0]
-    with pytest.raises(UserError, match=r"image 'a\.jpg' is not in the truth"):
+    with pytest.raises(UserError, match=r"image 'a\.jpg' is not in the ground truth"):
         read_json([ENTRY | {"image_id": "a.jpg"}], annotations)
+
+
+@pytest.mark.parametrize(
+    "references",
+    [
+        [{"image_id": 0, "file_name": "0.png"}, {"image_id": 1, "file_name": "1.png"}],  # ids made from the names
+        [{"image_id": 9, "file_name": "D:\\val\\0.JPG"}, {"image_id": 9, "file_name": "./1.png"}],
+        [{"image_id": 42, "file_name": "frame.png"}, {"image_id": 0, "file_name": "other.png"}],
+        [{"image_id": 0}, {"image_id": 1}],
+        [{"image_id": "0.png"}, {"image_id": 0}],
+    ],
+)
+def test_images_go_by_file_name_before_id(references, read_json):
+    assert read_json([ENTRY | reference for reference in references]).image_indices.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"), [("5.png", "image '5.png' is not in"), ("train/0.png", "both 'val/0.png' and 'train/0.png'")]
+)
+def test_a_file_of_another_split_is_refused(second, message, read_json):
+    with pytest.raises(UserError, match=f"entry 2: {message}"):
+        read_json([ENTRY | {"file_name": name} for name in ("val/0.png", second)])
+
+
+def test_results_written_as_a_data_set_have_their_own_ids(read_json):
+    content = {
+        "images": [{"id": 0, "file_name": "0.png"}],
+        "categories": [{"id": 0, "name": "dog"}],
+        "annotations": [ENTRY | {"image_id": 0, "category_id": 0}],
+    }
+    assert rows(read_json(content)) == rows(read_json({"annotations": [ENTRY]})) == EXPECTED
+
+
+def test_numbers_are_all_ids_or_all_class_names(read_json):
+    annotations = replace(TRUTH, classes=("0", "1"), category_ids=(1, 2))
+    for categories in (1, 2), ("1", "2"), (0, 1), ("0", "1"):
+        found = read_json([ENTRY | {"category_id": category} for category in categories], annotations)
+        assert found.class_indices.tolist() == [0, 1]
+    with pytest.raises(UserError, match="category 0 is not in the ground truth"):
+        read_json([ENTRY | {"category_id": category} for category in range(3)], annotations)
+
+
+def test_a_misspelt_class_name_is_refused(read_json):
+    with pytest.raises(UserError, match="category 'Dog' is not in the ground truth"):
+        read_json([ENTRY | {"category": name} for name in ("cat", "Dog")])
 
 
 def test_an_empty_list_is_no_detections(read_json):
@@ -115,15 +160,15 @@ def test_an_empty_list_is_no_detections(read_json):
 def test_an_id_that_could_mean_two_images_must_be_exact(read_json):
     annotations = truth([], [], image_ids=["042", "0042"], category_ids=[0, 7])
     assert read_json([ENTRY | {"image_id": "0042"}], annotations).image_indices.tolist() == [1]
-    with pytest.raises(UserError, match="image 42 is not in the truth"):
+    with pytest.raises(UserError, match="image 42 is not in the ground truth"):
         read_json([ENTRY], annotations)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ([ENTRY, ENTRY | {"image_id": 5}], "entry 2: image 5 is not in the truth"),
-        ([ENTRY | {"category_id": 1}], "entry 1: category 1 is not in the truth, which has 0, 7"),
+        ([ENTRY, ENTRY | {"image_id": 5}], "entry 2: image 5 is not in the ground truth"),
+        ([ENTRY | {"category_id": 1}], "entry 1: category 1 is not in the ground truth, which has 0, 7"),
         ([ENTRY, ENTRY | {"bbox": [0, float("nan"), 1, 1]}], "entry 2: a number is not finite"),
         ([ENTRY | {"score": float("-inf")}], "entry 1: a number is not finite"),
         ([ENTRY | {"score": "nan"}], "entry 1: a number is not finite"),
@@ -134,7 +179,7 @@ def test_an_id_that_could_mean_two_images_must_be_exact(read_json):
         ([{"image_id": 42, "category_id": 7, "bbox": [1, 2, 3, 4]}], "missing required field `score`"),
         ([ENTRY | {"sigmas": [1, 1, 1, 1]}, ENTRY], "entry 2: it has no sigmas"),
         ([ENTRY | {"sigmas": [1, -1, 1, 1]}], "sigma is negative"),
-        ({"annotations": [ENTRY]}, "not COCO results, a list"),
+        ({"detections": [ENTRY]}, "not COCO results, a list"),
         (json.dumps([ENTRY])[:-9], "not valid JSON"),
         ("", "not valid JSON"),
     ],
@@ -152,7 +197,7 @@ def test_faults_in_coco_results_are_named(content, message, read_json):
         ({"dog": "42 nan 11 21 50 80"}, "line 1: a number is not finite"),
         ({"dog": "42 0.5 60 21 50 80"}, "line 1: the box has a negative side"),
         ({"dog": "42 0.5 0.1 0.2 0.5 0.8"}, "look normalised"),
-        ({"cat": "0 1 1 1 9 9", "dog": "43 0.5 11 21 50 80"}, "dog.txt, line 1: image '43' is not in the truth"),
+        ({"cat": "0 1 1 1 9 9", "dog": "43 0.5 11 21 50 80"}, "dog.txt, line 1: image '43' is not in the ground truth"),
         ({"cat": "", "comp4_det_test_Dog": ""}, "no file is for the class 'dog'.*Did you mean"),
         ({"comp3_det_test_dog": "", "comp4_det_test_dog": ""}, "both comp3"),
         ({"000042": "dog 0.5 11 21 50 80"}, "no devkit file"),

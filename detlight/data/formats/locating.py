@@ -21,7 +21,7 @@ class Folder:
         """Leading folders that do not exist here, such as the labeller's `C:\\Users\\...`, are left off."""
         if name in self._listing(self.root)[0] and name.lower().endswith(self.suffixes):
             return f"{self.root}{os.sep}{name}"
-        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        parts = parts_of(name)
         return next(filter(None, (self._follow(parts[start:]) for start in range(len(parts)))), None)
 
     def _follow(self, parts: list[str]) -> str | None:
@@ -30,10 +30,10 @@ class Folder:
             exact, loose = self._listing(path)
             is_file = depth == len(parts)
             found: str | None = part
-            if part not in exact or (is_file and not part.lower().endswith(self.suffixes) and _fold(part) in loose):
-                found = loose.get(_fold(part) if is_file else _fold(part) + "/")
+            if part not in exact or (is_file and not part.lower().endswith(self.suffixes) and fold(part) in loose):
+                found = loose.get(fold(part) if is_file else fold(part) + "/")
             if found is None and is_file:
-                found = loose.get(_fold(stem_of(part)))
+                found = loose.get(fold(stem_of(part)))
             if found is None:
                 return None
             path = f"{path}{os.sep}{found}"
@@ -47,10 +47,14 @@ class Folder:
                 names = []
             files = [name for name in names if name.lower().endswith(self.suffixes)]
             files.sort(key=lambda name: -self.suffixes.index(name[name.rindex(".") :].lower()))  # the usual one wins
-            loose = {_fold(name) + "/": name for name in set(names).difference(files)}
-            loose |= {_fold(name.rpartition(".")[0]): name for name in files} | {_fold(name): name for name in files}
+            loose = {fold(name) + "/": name for name in set(names).difference(files)}
+            loose |= {fold(name.rpartition(".")[0]): name for name in files} | {fold(name): name for name in files}
             self._listings[path] = set(names), loose
         return self._listings[path]
+
+
+def parts_of(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
 def stem_of(name: str) -> str:
@@ -87,5 +91,6 @@ def _is_literal(path: str, name: str) -> bool:
     return path.endswith(ending) or path.rpartition(".")[0].endswith(ending)
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
+    """What is left of a name whichever system or web server it has passed through."""
     return unicodedata.normalize("NFC", unquote(name)).strip().casefold()
