@@ -12,7 +12,9 @@ from detlight.annotations import Annotations, DetectionTable, offsets_of
 from detlight.metrics.matching import Matches, match
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.tables import Cell, print_table
-from detlight.studies.analysis.intervals import Difference, difference, draw_images, resample_ap
+from detlight.studies.analysis.intervals import contrast
+from detlight.studies.analysis.multiplicity import Contest, Difference
+from detlight.studies.analysis.resampling import draw_images, resample_ap
 
 OBJECTS, SIDE = 4, 40  # on each image, and in pixels
 
@@ -49,16 +51,16 @@ class World:
     def interval(self, random: Generator, samples: int) -> Difference:
         counts = draw_images(self.images, samples)
         baseline, variant = (
-            np.stack([resample_ap(run, counts).mean(axis=1) for run in runs])
+            np.stack([resample_ap(run, counts).mean(axis=(0, 1)) for run in runs])
             for runs in self.matches(random, self.images, self.seeds)
         )
-        return difference(variant, baseline, paired=True, images=self.images)
+        return Contest([[contrast(variant, baseline, paired=True, images=self.images)]]).difference()
 
     def true_difference(self, random: Generator, runs: int) -> float:
         """The mean over many runs, each with a large test set of its own."""
         if not self.gain:
             return 0.0
-        once = np.ones((1, 500), np.int32)
+        once = np.ones((500, 1), np.int16)
         scores = [[resample_ap(run, once).mean() for (run,) in self.matches(random, 500, 1)] for _ in range(runs)]
         return float(np.diff(scores).mean())
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from detlight.annotations import Annotations, DetectionTable
 from detlight.metrics.protocols import PROTOCOLS
 from detlight.reports.tables import Cell, Table
-from detlight.studies.analysis.intervals import Difference, Samples, difference
+from detlight.studies.analysis.intervals import Samples, contrast
+from detlight.studies.analysis.multiplicity import Contest, Difference, joint_tail
 
 Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
 METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")
@@ -44,7 +45,8 @@ class Result:
     name: str
     runs: list[Measured]  # by rising seed
     changes: dict[str, tuple[Any, Any]]  # the baseline's value and its own, for each key in which they differ
-    source: str | None = None  # the variant whose weights it tests in another way
+    source: str | None  # the variant whose weights it tests in another way
+    failed: dict[int, str]  # the seeds that are left out, and why
 
     @property
     def seeds(self) -> list[int]:
@@ -71,6 +73,7 @@ class Comparison:
     data: str
     truth: Annotations
     images: int
+    cap: int  # of the detections per image and class
     angle: float  # of the test images, in all but the figures by angle
     angles: list[float]  # at which every run was tested
     shown: list[int]  # the images to draw
@@ -79,7 +82,8 @@ class Comparison:
     @property
     def scope(self) -> str:
         turned = f", turned by {self.angle:g}°" if self.angle else ""
-        return f"Final weights on {self.images:,} images of {self.data}{turned}."
+        cap = f"with at most {self.cap} detections per image and class"
+        return f"Final weights on {self.images:,} images of {self.data}{turned}, {cap}."
 
     @property
     def intervals(self) -> str:
@@ -87,9 +91,14 @@ class Comparison:
         return "95% intervals" + (" (one seed: images only)" if one_seed else "")
 
     def difference(self, result: Result, figure: Quantity, other: Result | None = None) -> Difference:
+        return self.contest(result, figure, other).difference()
+
+    def contest(self, result: Result, figure: Quantity, other: Result | None = None) -> Contest:
         """From the baseline, or from `other`."""
         other = other or self.results[0]
-        return difference(result.samples(figure), other.samples(figure), result.seeds == other.seeds, self.images)
+        return Contest(
+            [[contrast(result.samples(figure), other.samples(figure), result.seeds == other.seeds, self.images)]]
+        )
 
     def reuses(self) -> list[tuple[Result, Result]]:
         """Each test-time variant with the one whose weights it has, unless that is the baseline."""
@@ -164,11 +173,25 @@ def verdicts(comparison: Comparison) -> list[str]:
     """On each variant's AP: against the baseline, against the same weights, and at the widest test angle."""
     baseline, *others = comparison.results
     pairs = [*((result, baseline) for result in others), *comparison.reuses()]
-    lines = [_verdict(each.name, other.name, comparison.difference(each, "AP", other)) for each, other in pairs]
+    questions = [(each, other, comparison.angle) for each, other in pairs]
     if (widest := max(comparison.angles, key=abs)) != comparison.angle:
-        changes = {each.name: comparison.difference(each, widest) for each in others}
-        lines += [f"At {widest:g}°: {_verdict(name, baseline.name, change)}" for name, change in changes.items()]
-    return lines
+        questions += [(each, baseline, widest) for each in others]
+    contests = [comparison.contest(each, angle, other) for each, other, angle in questions]
+    tail = joint_tail(contests)
+    return [
+        ("" if angle == comparison.angle else f"At {angle:g}°: ")
+        + " ".join([_verdict(each.name, other.name, contest.difference(tail)), *_diverged(each), *_diverged(other)])
+        for (each, other, angle), contest in zip(questions, contests, strict=True)
+    ]
+
+
+def _diverged(result: Result) -> list[str]:
+    values = result.values("AP")
+    return [f"Seed {seed} of {result.name} is left out ({why})." for seed, why in result.failed.items()] + [
+        f"Seed {seed} of {result.name} collapsed to an AP of {100 * value:.1f}."
+        for seed, value in zip(result.seeds, values, strict=True)
+        if value < values.max() / 2
+    ]
 
 
 def _verdict(name: str, baseline: str, change: Difference) -> str:
@@ -179,8 +202,8 @@ def _verdict(name: str, baseline: str, change: Difference) -> str:
             f"cannot be judged: the interval, {interval}, covers only the choice of test images. "
             "Run three seeds or more."
         )
-    figures = f"{_points(change.mean)} AP points, with a 95% interval of {interval}"
-    if change.clear:
+    figures = f"{_points(change.mean)} AP points, with a study-wide 95% interval of {interval}"
+    if not change.low <= 0 <= change.high:
         return f"{name} is {'better' if change.mean > 0 else 'worse'} than {baseline}: {figures}."
     if change.low == change.high:
         return f"{name} has exactly the AP of {baseline} in every run. Does the change take effect?"

@@ -16,12 +16,13 @@ from detlight.data.rotation import rotated_test_set
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
 from detlight.metrics.calibration import edge_errors
+from detlight.metrics.curves import trace_curves
 from detlight.metrics.matching import Matches, match
-from detlight.metrics.protocols import PROTOCOLS
+from detlight.metrics.protocols import COCO_CAP, PROTOCOLS, Protocol, detection_cap
 from detlight.reports.plots import shares_within
 from detlight.runs.metrics_file import read_rows
 from detlight.studies.analysis.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
-from detlight.studies.analysis.intervals import draw_images, resample_ap
+from detlight.studies.analysis.resampling import Counts, draw_images, mean_over_classes, resample_ap
 from detlight.studies.runs import (
     Found,
     Run,
@@ -47,7 +48,8 @@ class _Test:
 
     truths: dict[float, Annotations]  # by angle
     angle: float
-    image_counts: NDArray[np.int32]
+    protocol: Protocol
+    image_counts: Counts
     shown: list[int]
 
 
@@ -74,9 +76,11 @@ def measure(
     with_objects, objects = np.unique(annotations.image_indices, return_counts=True)
     places = (len(objects) * np.array(SHOWN_QUANTILES)).astype(int)
     shown = np.unique(with_objects[np.argsort(objects, kind="stable")[places]])
+    cap = max(run.results.get("max_detections", 0) for run in runs) or detection_cap(annotations)
     test = _Test(
         {each: rotated_test_set(annotations, each) if each else annotations for each in angles},
         angle,
+        replace(COCO, max_detections=cap),
         draw_images(count, SAMPLES // 2 if count > MANY_IMAGES else SAMPLES),
         shown.tolist() if pictures else [],
     )
@@ -88,42 +92,47 @@ def measure(
                 [next(measured) for _ in variant],
                 changes_from(runs[0], variant[0]),
                 weights_source(variant, found),
+                found.failed.get(name, {}),
             )
             for name, variant in found.variants.items()
         ]
     names = [source] if isinstance(source, str) else source
     data = ", ".join(str(Path(*Path(name).parts[-2:])) for name in names)
-    return Comparison(found.name, results, data, test.truths[angle], count, angle, angles, test.shown, notes)
+    return Comparison(found.name, results, data, test.truths[angle], count, cap, angle, angles, test.shown, notes)
 
 
 def _measure_run(run: Run, test: _Test) -> Measured:
     figures: dict[Quantity, NDArray[np.float64]] = {}
     for angle in sorted(test.truths, key=lambda angle: angle == test.angle):  # the main one last, to go on with
-        table, matches = _match(run, test.truths[angle], angle)
-        by_threshold = resample_ap(matches, test.image_counts)
-        figures[angle] = by_threshold.mean(axis=1)
-        stored = read_json(run.at(angle).results, dict, "a JSON object")["AP"]
-        if not abs(figures[angle][0] - stored) < AP_TOLERANCE:
+        table, matches = _match(run, test.truths[angle], angle, test.protocol)
+        by_threshold = mean_over_classes(resample_ap(matches, test.image_counts))
+        figures[angle] = by_threshold.mean(axis=0)
+        stored = read_json(run.at(angle).results, dict, "a JSON object")
+        as_stored = replace(COCO, max_detections=stored.get("max_detections", COCO_CAP))
+        now = np.nanmean(trace_curves(match(matches.annotations, table, as_stored)).average_precision[:, 0])
+        if not abs(now - stored["AP"]) < AP_TOLERANCE:
             raise UserError(
-                f"{run.at(angle).path} was scored on different data: its AP was {stored:.5f}, "
-                f"and on the validation data as it is now it is {figures[angle][0]:.5f}"
+                f"{run.at(angle).path} was scored on different data: its AP was {stored['AP']:.5f}, "
+                f"and on the validation data as it is now it is {now:.5f}"
             )
     figures["AP"] = figures[test.angle]
-    figures.update(zip(THRESHOLDS, by_threshold.T, strict=True))
-    figures["GIoU AP"] = resample_ap(match(matches.annotations, table, COCO, "giou"), test.image_counts).mean(axis=1)
+    figures.update(zip(THRESHOLDS, by_threshold, strict=True))
+    figures["GIoU AP"] = mean_over_classes(
+        resample_ap(match(matches.annotations, table, test.protocol, "giou"), test.image_counts)
+    ).mean(axis=0)
     errors, sigmas = edge_errors(matches, table)
     within = shares_within(errors, sigmas) if errors.size else None
     shown = _best_detections(table, matches.annotations, test.truths[test.angle], test.shown)
     return Measured(run.seed, figures, _curves(run), within, shown)
 
 
-def _match(run: Run, truth: Annotations, angle: float) -> tuple[DetectionTable, Matches]:
+def _match(run: Run, truth: Annotations, angle: float, protocol: Protocol) -> tuple[DetectionTable, Matches]:
     try:
         annotations = align_classes(truth, list(run.results["per_class"]))
         table = read_detections(run.at(angle).detections, annotations)
     except UserError as error:
         raise UserError(f"{run.folder.path} was scored on different data, or its files have changed: {error}") from None
-    return table, match(annotations, table, COCO)
+    return table, match(annotations, table, protocol)
 
 
 def _best_detections(table: DetectionTable, own: Annotations, truth: Annotations, shown: list[int]) -> DetectionTable:

@@ -17,7 +17,7 @@ from detlight.data.images import load_image, resize_image
 from detlight.reports.fonts import font_for
 from detlight.reports.plots import SIGMA_MULTIPLES, frame_calibration, shorten, show_names
 from detlight.studies.analysis.comparison import METRICS, THRESHOLDS, YARDSTICKS, Comparison, Result
-from detlight.studies.analysis.intervals import Difference
+from detlight.studies.analysis.multiplicity import Difference
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The markers also survive printing in grey.
 COLORS = ("#333333", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
