@@ -16,13 +16,13 @@ from pathlib import Path
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.command import command_parser, run
+from detlight.data.downloads import NAMES
 from detlight.data.results import read_detections
-from detlight.data.sources import align_classes, read_data
+from detlight.data.sources import align_classes, inspect_data, read_data
 from detlight.errors import UserError
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.protocols import OVERLAPS, PROTOCOLS
 from detlight.metrics.scoring import score
-from detlight.reports.evaluation_files import claim_report, write_report
 from detlight.reports.tables import print_scores
 
 
@@ -39,7 +39,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--overlap", choices=OVERLAPS, default="iou", help="what a match is judged by")
     parser.add_argument("--angle", type=float, default=0.0, help="rotate the test images anticlockwise, in degrees")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="write scores, detections and plots here")
+    parser.add_argument(
+        "--out", type=_path, metavar="DIR", help="write scores, detections, plots and the worst images here"
+    )
     parser.add_argument("--confusion_score", type=float, default=0.5, metavar="X", help="least score in that matrix")
     add_switches(parser)
     return parser.parse_args(argv)
@@ -47,8 +49,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
-    inputs = [arguments.checkpoint, arguments.detections, *(arguments.truth or ())]
-    outputs = arguments.out and claim_report(arguments.out, inputs)
+    if arguments.out:
+        from detlight.reports.evaluation_files import claim_report, write_report  # Matplotlib is slow to import
+
+        outputs = claim_report(arguments.out, [arguments.checkpoint, arguments.detections, *(arguments.truth or ())])
     with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
         annotations, table = _detect(arguments) if arguments.checkpoint else _read(arguments)
     scores = score(annotations, table, arguments.protocol, arguments.overlap, arguments.max_detections)
@@ -62,8 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(json.dumps(scores.to_json(), indent=2))
     else:
         print_scores(scores)
-    if outputs:
-        write_report(outputs, scores, table, arguments.confusion_score)
+    if arguments.out:
+        write_report(outputs, scores, arguments.confusion_score, lambda: _locate_images(arguments, annotations))
         print(f"Scores, detections and plots are in {arguments.out}", file=sys.stderr)
 
 
@@ -90,6 +94,21 @@ def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]
     predictor = load(arguments.checkpoint, **given_switches(arguments))
     annotations = _rotated(align_classes(read_data(truth, images), predictor.classes), arguments.angle)
     return annotations, detect_data_set(predictor, annotations)
+
+
+def _locate_images(arguments: argparse.Namespace, annotations: Annotations) -> Annotations | None:
+    """A file of detections is scored without the images, so they are looked for only now, and never downloaded."""
+    if arguments.checkpoint:
+        return annotations
+    problems = [
+        f"{name} would have to download them" for name in arguments.truth if name in NAMES and NAMES[name].images
+    ]
+    if not problems:
+        located, problems = inspect_data(arguments.truth, arguments.images)
+    if problems:
+        print(f"The worst images are not drawn: {problems[0]}", file=sys.stderr)
+        return None
+    return _rotated(located, arguments.angle)
 
 
 def _rotated(annotations: Annotations, degrees: float) -> Annotations:

@@ -22,13 +22,13 @@ from detlight.command import command_parser, run
 from detlight.data.images import find_images, read_image
 from detlight.errors import UserError
 from detlight.inference.switches import add_switches, given_switches
+from detlight.metrics.thresholds import DEFAULT_THRESHOLD
 from detlight.storage import Outputs, free_path, write_text
 
 if TYPE_CHECKING:
     from detlight.inference.predictor import Prediction
 
 DETECTIONS, UNFINISHED, PICTURES = "detections.json", "unfinished.json", "pictures"
-DRAW_SCORE = 0.5  # for a checkpoint that has no threshold of its own
 LONGEST_NAME = 255  # bytes
 
 Results = dict[Path, list[dict[str, Any]]]  # each image's entries in the file
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{len(rows):,} detections in {len(results):,} images are in {out}{skipped}", flush=True)
 
     if arguments.pictures:
-        choices = arguments.draw_score, getattr(predictor, "best_threshold", None), DRAW_SCORE
+        choices = arguments.draw_score, getattr(predictor, "best_threshold", None), DEFAULT_THRESHOLD
         least = next(value for value in choices if value is not None)
         with outputs.writing():
             failures += _for_each_image(

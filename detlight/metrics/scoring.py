@@ -13,6 +13,7 @@ from detlight.metrics.calibration import Calibration, calibrate
 from detlight.metrics.curves import Curves, trace_curves
 from detlight.metrics.matching import Matches, Outcome, match
 from detlight.metrics.protocols import OVERLAPS, PROTOCOLS, Protocol, check_choice
+from detlight.metrics.thresholds import ThresholdCurve, sweep_threshold
 
 RESULTS_VERSION = 1
 NAMED_THRESHOLDS = (50, 75, 90)
@@ -46,6 +47,15 @@ class Scores:
     def errors(self) -> dict[str, dict[str, float]]:
         return break_down(self.matches.annotations, self.detections, self.matches.protocol.max_detections).to_json()
 
+    @cached_property
+    def threshold_curve(self) -> ThresholdCurve:
+        return sweep_threshold(self.matches, self.detections)
+
+    @property
+    def best_threshold(self) -> dict[str, float] | None:
+        """The `score` threshold with the best `f1`, and the `precision` and `recall` there."""
+        return self.threshold_curve.best()
+
     def to_json(self) -> dict[str, Any]:
         return {
             "version": RESULTS_VERSION,
@@ -58,6 +68,7 @@ class Scores:
             "AP_by_threshold": self.by_threshold,
             "per_class": self.per_class,
             "errors": self.errors,
+            "best_threshold": self.best_threshold,
             **({"calibration": vars(self.calibration)} if self.calibration else {}),
         }
 

@@ -5,20 +5,31 @@ import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from detlight.data.images import resize_image
 from detlight.errors import UserError
 from detlight.reports.fonts import font_for
 from detlight.storage import write_atomically
 
 BAND_OPACITY = 90  # of 255
 LONGEST_SIDES = {"JPEG": 65_500, "GIF": 65_535, "WEBP": 16_383}
+MARKED_SIDE, CAPTION_SIZE = 900, 16  # pixels
 Color = tuple[int, int, int]
+GREEN, YELLOW, RED, GREY = (0, 200, 130), (255, 225, 0), (235, 30, 30), (170, 170, 170)
 
 _load_font = cache(ImageFont.truetype)
+
+
+class Mark(NamedTuple):
+    box: np.ndarray
+    label: str
+    color: Color
+    sigmas: ArrayLike = (0, 0, 0, 0)
 
 
 def color_of(name: str) -> Color:
@@ -34,6 +45,7 @@ def draw_boxes(
     names: Sequence[str],
     scores: ArrayLike | None = None,
     sigmas: ArrayLike | None = None,
+    colors: Sequence[Color] | None = None,
 ) -> NDArray[np.uint8]:
     """A copy of an [H, W, 3] RGB image with labelled xyxy boxes; the first box ends up on top.
 
@@ -45,13 +57,13 @@ def draw_boxes(
     labels = list(names)
     if scores is not None:
         labels = [f"{name} {value:.2f}" for name, value in zip(names, np.asarray(scores), strict=True)]
-    colors = [color_of(name) for name in names]
+    colors = colors or [color_of(name) for name in names]
     side = min(max(picture.size), 3 * min(picture.size))  # so that the labels fit on a long strip
     line, text_size = max(1, round(side / 400)), max(9, round(side / 55))
 
     if sigmas is not None:
         for box, reach, color in zip(corners, 2 * np.asarray(sigmas).reshape(-1, 4), colors, strict=True):
-            for edge in range(4):
+            for edge in np.flatnonzero(reach):
                 band = box.copy()
                 band[[edge % 2, edge % 2 + 2]] = box[edge] - reach[edge], box[edge] + reach[edge]
                 canvas.rectangle(_pixels(band, picture), fill=(*color, BAND_OPACITY))
@@ -61,6 +73,25 @@ def draw_boxes(
     for box, label, color in layers:
         if label:
             _draw_label(canvas, label, _pixels(box, picture), color, text_size, picture.width)
+    return np.array(picture)
+
+
+def draw_marks(
+    image: NDArray[np.uint8], marks: Sequence[Mark], caption: Sequence[tuple[str, Color]]
+) -> NDArray[np.uint8]:
+    """The image at a size that is easy to read, with coloured boxes, below a line of coloured texts."""
+    resized = resize_image(image, MARKED_SIDE, MARKED_SIDE)
+    scale = np.tile(np.divide(resized.shape[1::-1], image.shape[1::-1]), 2)
+    boxes, labels, colors, sigmas = zip(*marks, strict=True)
+    resized = draw_boxes(resized, np.array(boxes) * scale, labels, None, np.array(sigmas) * scale, colors)
+    picture = Image.new("RGB", (MARKED_SIDE, len(resized) + 2 * CAPTION_SIZE))
+    picture.paste(Image.fromarray(resized), (0, 2 * CAPTION_SIZE))
+    canvas, left = ImageDraw.Draw(picture), CAPTION_SIZE / 2
+    for words, color in caption:
+        file, text = font_for(words)
+        font = _load_font(file, CAPTION_SIZE)
+        canvas.text((left, CAPTION_SIZE), text, fill=color, font=font, anchor="lm")
+        left += font.getlength(text) + CAPTION_SIZE
     return np.array(picture)
 
 

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
 
-from detlight.annotations import DetectionTable
 from detlight.metrics.calibration import edge_errors
 from detlight.metrics.confusion import confusion_matrix
 from detlight.metrics.curves import trace_curves
@@ -27,8 +26,8 @@ MAX_NAME_LENGTH = 28
 SIGMA_MULTIPLES = np.linspace(0, 4, 81)
 
 
-def save_plots(folder: Path, scores: Scores, table: DetectionTable, confusion_score: float = 0.5) -> None:
-    annotations = scores.matches.annotations
+def save_plots(folder: Path, scores: Scores, confusion_score: float = 0.5) -> None:
+    annotations, table = scores.matches.annotations, scores.detections
     counts = confusion_matrix(annotations, table, confusion_score, scores.overlap)
     save_figure(folder / "precision_recall.png", plot_precision_recall(scores))
     save_figure(folder / "confusion.png", plot_confusion(counts, annotations.classes, confusion_score))

@@ -117,6 +117,8 @@ def print_scores(scores: Scores) -> None:
         ["error", "meaning", "count", "dAP"],
         [[name, ERRORS[name], *row.values()] for name, row in scores.errors.items()],
     )
+    if best := scores.best_threshold:
+        print_table("Score threshold with the best F1", ["score", "precision", "recall", "F1"], [list(best.values())])
     recalls = {name: value for name, value in scores.summary.items() if name.startswith("AR")}
     precisions = {name: value for name, value in scores.summary.items() if name not in recalls}
     if recalls:

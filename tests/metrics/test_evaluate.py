@@ -23,7 +23,8 @@ def evaluate(capsys):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("detlight.reports.plots.save_plots", lambda *_: None)  # slow, and beside the point
+    for name in ("plots.save_plots", "diagnostics.save_threshold_plot", "diagnostics.save_worst_images"):
+        monkeypatch.setattr(f"detlight.reports.{name}", lambda *_: None)  # slow, and beside the point
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_files_score_as_in_pycocotools_without_importing_torch(files):
 def test_the_report_holds_plots_and_detections_that_score_the_same(files, evaluate, tmp_path):
     result = evaluate(*files, "--protocol", "voc12", "--out", tmp_path / "report")
     assert json.loads((tmp_path / "report/scores.json").read_bytes()) == result
-    for name in ("precision_recall", "confusion", "calibration"):
+    for name in ("precision_recall", "confusion", "calibration", "threshold"):
         assert np.ptp(Image.open(tmp_path / f"report/{name}.png")) == 255
     assert evaluate(*files[:3], tmp_path / "report/detections.json", "--protocol", "voc12") == result
     assert evaluate(*files[:3], tmp_path / "report/devkit", "--protocol", "voc12")["mAP"] == result["mAP"] > 0
@@ -131,7 +132,8 @@ def test_detections_past_the_cap_are_mentioned(files, capsys):
 def test_a_checkpoint_scores_as_its_written_detections_do(angle, checkpoint, evaluate, tmp_path):
     flags = "--angle", angle, "--max_detections", 1000  # so many that even an untrained model finds something
     direct = evaluate("--checkpoint", checkpoint, "--out", tmp_path, *flags)
-    from_file = evaluate("--truth", SCENES, "--detections", tmp_path / "detections.json", *flags)
+    from_file = evaluate("--truth", SCENES, "--detections", tmp_path, "--out", tmp_path / "again", *flags)
+    assert len(list(tmp_path.glob("worst_*.jpg"))) == len(list(tmp_path.glob("again/worst_*.jpg"))) > 0
     assert direct["images"] == 3
     assert direct["AP50"] > 0
     assert direct["per_class"] == from_file["per_class"]

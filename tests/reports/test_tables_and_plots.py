@@ -47,5 +47,5 @@ def test_a_large_confusion_matrix_keeps_the_most_frequent_classes():
 
 @pytest.mark.filterwarnings("error")
 def test_plots_of_nothing_are_still_written(tmp_path):
-    save_plots(tmp_path, score(truth([]), detections()), detections())
+    save_plots(tmp_path, score(truth([]), detections()))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["confusion.png", "precision_recall.png"]
