@@ -16,7 +16,8 @@
 # One task for each GPU. The warning signal must leave time for a validation and a checkpoint.
 # A requeued job keeps its id, so it finds the same folder; a --run_dir among the arguments wins.
 # --wait ends tasks that hang on a failed one, yet leaves the first the time to close its logs.
-srun --wait=120 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+# Some clusters kill all tasks once one exits with 75, which would hide that status; --kill-on-bad-exit=0 prevents it.
+srun --kill-on-bad-exit=0 --wait=120 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     python -m detlight.fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?
 

@@ -241,4 +241,4 @@ def test_compare_needs_no_lightning_and_the_dashboard_a_login(done, tmp_path, se
     )
     assert NAME in said.stdout
     assert "image/jpeg" not in (tmp_path / "report.html").read_text()
-    assert server == []
+    assert server.requests == []
