@@ -27,6 +27,7 @@ from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, sha
 from detlight.errors import UserError, did_you_mean
 from detlight.reports.contact_sheet import Picture, contact_sheet, is_contact_sheet
 from detlight.reports.drawing import save_image
+from detlight.reports.suspect_labels import print_suspects
 from detlight.reports.tables import print_table
 from detlight.storage import Outputs
 
@@ -42,14 +43,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
     parser.add_argument("--val_images", metavar="DIR", help="the validation images, if they are elsewhere again")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="for anchors and augmentation")
-    parser.add_argument("--out", default="runs/check", metavar="DIR", help="for the contact sheet (%(default)s)")
+    parser.add_argument("--checkpoint", metavar="FILE", help="rank the labels that this detector finds doubtful")
+    parser.add_argument("--out", default="runs/check", metavar="DIR", help="for the pictures (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     arguments = parser.parse_args(argv)
     config = read_config(arguments.config) if arguments.config else None
     sources = {} if arguments.data else dict(_section(config, "data"))
     sources |= {key: value for key, value in (vars(arguments) | {"train": arguments.data}).items() if value}
 
+    if arguments.checkpoint:
+        from detlight.inference.label_review import LabelReview  # torch takes seconds
+
+        review = LabelReview(arguments.checkpoint, Path(arguments.out).expanduser())
     report = check(sources, config, Path(arguments.out).expanduser() / "contact_sheet.png")
+    if arguments.checkpoint and not report["problems"]:
+        report["suspects"] = review.run(sources)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -168,6 +176,8 @@ def _print_report(report: dict[str, Any]) -> None:
     compare("Repaired", "flaw", [part["repairs"] for part in sets.values()])
     if shared := report.get("in_train_and_val"):
         print_table(f"{len(shared):,} images are in both train and val, which inflates AP", [*sets], shared[:LISTED])
+    if "suspects" in report:
+        print_suspects(report["suspects"])
     if "contact_sheet" in report:
         print(f"Contact sheet: {report['contact_sheet']}")
     if not report["problems"]:

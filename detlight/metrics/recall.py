@@ -25,7 +25,7 @@ def best_overlaps(
 
 
 def proposal_recall(annotations: Annotations, proposals: Sequence[np.ndarray]) -> dict[int, dict[str, float | None]]:
-    """By the number of proposals an image, up to all of them: recall at each IoU, and the mean best IoU."""
+    """By the number of proposals per image, up to all of them: recall at each IoU, and the mean best IoU."""
     most = max([1, *map(len, proposals)])
     counts = [*(count for count in COUNTS if count < most), most]
     table = {}

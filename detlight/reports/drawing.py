@@ -26,7 +26,7 @@ _load_font = cache(ImageFont.truetype)
 
 
 class Mark(NamedTuple):
-    box: np.ndarray
+    box: ArrayLike
     label: str
     color: Color
     sigmas: ArrayLike = (0, 0, 0, 0)
