@@ -1,4 +1,4 @@
-"""AP and seconds an image of trained runs, as they are, without box regression and with a compressed head.
+"""AP and seconds per image of trained runs, as they are, without box regression and with a compressed head.
 
 python -m benchmarks.family runs/rcnn runs/fast_rcnn runs/alternating runs/faster_rcnn
 """
@@ -21,9 +21,9 @@ SWITCHES = ({}, {"box_regression": False}, {"svd": (64, 64)})
 def measure(run: Path, switches: dict[str, object]) -> tuple[float, float]:
     """AP on the run's validation data, and seconds from an image file to its boxes, with any selective search."""
     predictor = detlight.load(run / "checkpoints/last.ckpt", **switches)
-    truth = align_classes(read_data(read_config([run / "config.yaml"])["data"]["val"]), predictor.classes)
-    ap = score(truth, detect_data_set(predictor, truth)).summary["AP"]
-    files = truth.files[:TIMED_IMAGES].tolist()
+    annotations = align_classes(read_data(read_config([run / "config.yaml"])["data"]["val"]), predictor.classes)
+    ap = score(annotations, detect_data_set(predictor, annotations)).summary["AP"]
+    files = annotations.files[:TIMED_IMAGES].tolist()
     predictor(files[0])
     start = time.perf_counter()
     predictor(files)
@@ -33,7 +33,7 @@ def measure(run: Path, switches: dict[str, object]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
-    print("| Run | AP50 | Training | AP | An image | AP without box regression | AP with SVD | An image with SVD |")
+    print("| Run | AP50 | Training | AP | Latency | AP without box regression | AP with SVD | Latency with SVD |")
     print("|---" + "|--:" * 7 + "|")
     for run in parser.parse_args().runs:
         results = json.loads((run / "results.json").read_text())

@@ -10,6 +10,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,11 +21,10 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from benchmarks.timing import Comparison, compare, format_seconds, print_table
-from detlight.losses import KLLoss
+from detlight.models import Postprocessor
 from detlight.models.conversion import from_torchvision
 from detlight.models.detector import Detector
-from detlight.models.layers import fix_weights
-from detlight.models.postprocess import select_detections
+from detlight.models.fast import accelerate, fix_weights
 from detlight.structures import Batch
 
 CLASSES = 80
@@ -138,17 +138,16 @@ def peak_megabytes(work: Work, device: str) -> float:
 def refinement_cost(case: Case, wait: Work) -> str:
     """What soft-NMS and voting add, timed alone since it is smaller than the noise of a whole prediction."""
     source = from_torchvision(case.peer())
-    head = replace(source.head.settings, box_loss=KLLoss())
-    detector = Detector(source.classes, source.backbone.settings, source.rpn.settings, head).to(case.device).eval()
+    config = source.config | {"head": source.config["head"] | {"box_loss": "KLLoss"}}
+    detector = accelerate(Detector(source.classes, **config)).to(case.device).eval()
     detector.load_state_dict(source.state_dict(), strict=False)
     fix_weights(detector)
     batch = Batch.from_lists(case.inputs()[0]).to(case.device)
     features = detector.features(batch)
-    regions = detector.rpn.propose(features, batch, for_training=False)
-    candidates = detector.head.candidates(detector.region_maps(features, regions), regions, regress=True)
+    candidates = detector.head.candidates(features, detector.proposals(features, batch, for_training=False), batch)
 
-    def select(**changes: object) -> Work:
-        return lambda: select_detections(candidates, batch, replace(detector.postprocess, **changes))
+    def select(**settings: object) -> Work:
+        return partial(Postprocessor(**settings), candidates, batch)
 
     parts = compare("", select(nms="gaussian", voting=True), select(), wait=wait)
     whole = statistics.median(compare("", lambda: detector.predict(batch), select(), rounds=3, wait=wait).ours)

@@ -129,11 +129,13 @@ def _settings(kind: Any, config: Config | None, key: str, skip: str = "") -> Any
 
 
 def _match_anchors(train: Annotations, size: ImageSize, config: Config) -> dict[str, float]:
-    from detlight.models.settings import BackboneSettings, RPNSettings
+    from detlight.config.schema import Schema
+    from detlight.models import RPN, Backbone
     from detlight.reports.anchor_coverage import anchor_coverage
 
-    strides = _settings(BackboneSettings, config, "model.backbone").strides
-    return anchor_coverage(train, size, strides, _settings(RPNSettings, config, "model.rpn", skip="box_loss"))
+    strides = Schema().resolve(Backbone, [_section(config, "model.backbone")], "model.backbone")["strides"]
+    rpn = Schema().resolve(RPN, [_section(config, "model.rpn") | {"box_loss": None}], "model.rpn")
+    return anchor_coverage(train, size, strides, rpn)
 
 
 def _plain(train: Annotations, indices: list[int]) -> list[Picture]:

@@ -62,7 +62,7 @@ def paired_giou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rotate_points(points: Array, degrees: float, center: Sequence[float] | Array) -> Array:
-    """Turn [..., 2] points anticlockwise on screen about `center` (x, y)."""
+    """Rotate [..., 2] points anticlockwise on screen about `center` (x, y)."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     center_x, center_y = float(center[0]), float(center[1])
     x, y = points[..., 0] - center_x, points[..., 1] - center_y
@@ -72,9 +72,9 @@ def rotate_points(points: Array, degrees: float, center: Sequence[float] | Array
 def rotate_boxes(
     boxes: Array, degrees: float, center: Sequence[float] | Array, method: Literal["ellipse", "largest"] = "ellipse"
 ) -> Array:
-    """Upright labels for an image turned anticlockwise on screen about `center` (x, y).
+    """Upright labels for an image rotated anticlockwise on screen about `center` (x, y).
 
-    "ellipse" bounds the turned ellipse inscribed in each box (Kalra et al., 2021); "largest" bounds the turned box.
+    "ellipse" bounds the rotated ellipse inscribed in each box (Kalra et al., 2021); "largest" bounds the rotated box.
     """
     library = _library(boxes)
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))

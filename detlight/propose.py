@@ -94,8 +94,8 @@ def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, lim
 
     predictor = load(checkpoint, device)
     if limit and (rpn := predictor.detector.rpn) is not None:
-        rpn.settings.train_proposals = limit
-        rpn.settings.train_candidates = max(limit, rpn.settings.train_candidates)
+        rpn.train_proposals = limit
+        rpn.train_candidates = max(limit, rpn.train_candidates)
     return propose_data_set(predictor, annotations)
 
 

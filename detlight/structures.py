@@ -5,7 +5,7 @@ Boxes are xyxy in continuous pixels. Labels count from 1, as in torchvision; 0 i
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -39,6 +39,26 @@ def pad_images(images: Sequence[Tensor]) -> Tensor:
     return padded
 
 
+def take(rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[b, indices[b, k]]` for [B, N, ...] rows and [B, K] indices. Index -1 gives the last row."""
+    return rows[torch.arange(len(rows), device=rows.device)[:, None], indices]
+
+
+class RoIs(NamedTuple):
+    """Regions of interest: proposals, or the samples drawn from them."""
+
+    boxes: Tensor  # [B, P, 4]
+    valid: Tensor  # [B, P]
+
+
+class Candidates(NamedTuple):
+    """A box for each of P RoIs and K classes, before NMS."""
+
+    scores: Tensor  # [B, P, K], minus infinity for padding
+    boxes: Tensor  # [B, P, K, 4]
+    sigmas: Tensor | None = None  # [B, P, K, 4]
+
+
 @dataclass
 class _Tensors:
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -63,7 +83,7 @@ class Batch(_Tensors):
     labels: Tensor  # [B, G]
     ignored: Tensor  # [B, G] crowd or difficult: neither a positive nor a negative
     angles: Tensor  # [B] degrees by which augmentation rotated the image
-    seeds: Tensor  # [B] decide which anchors and regions are sampled
+    seeds: Tensor  # [B] decide which anchors and RoIs are sampled
     indices: Tensor  # [B] each image's place in its data set
     proposals: Tensor | None = None  # [B, P, 4]
     proposals_valid: Tensor | None = None  # [B, P]
@@ -117,7 +137,7 @@ class Batch(_Tensors):
 
 @dataclass
 class Detections(_Tensors):
-    """Up to D detections an image, best first, in the image's original pixels."""
+    """Up to D detections per image, best first, in the image's original pixels."""
 
     boxes: Tensor  # [B, D, 4]
     scores: Tensor  # [B, D]
@@ -129,6 +149,6 @@ class Detections(_Tensors):
         return self.labels > 0
 
     def to_lists(self) -> list[dict[str, Tensor]]:
-        """torchvision's output: one dictionary an image, without the padding."""
+        """torchvision's output: one dictionary per image, without the padding."""
         columns = {name: value for name, value in vars(self).items() if value is not None}
         return [{name: value[i][valid] for name, value in columns.items()} for i, valid in enumerate(self.valid)]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
@@ -14,12 +14,11 @@ from torch import Tensor
 from detlight.data.images import read_image, resize_image, rgb_pixels
 from detlight.data.selective_search import SelectiveSearch, selective_search
 from detlight.data.settings import ImageSize
-from detlight.errors import UserError, did_you_mean
+from detlight.errors import UserError
 from detlight.models.checkpoints import read_checkpoint, rebuild
 from detlight.models.compression import compress_head
 from detlight.models.detector import Detector
-from detlight.models.layers import fix_weights
-from detlight.models.settings import PostprocessSettings
+from detlight.models.fast import accelerate, fix_weights
 from detlight.structures import Batch
 
 ImageLike = str | os.PathLike[str] | np.ndarray | Tensor | Image.Image
@@ -51,7 +50,7 @@ class Predictor:
 
     @property
     def device(self) -> torch.device:
-        return self.detector.backbone.mean.device
+        return self.detector.device
 
     @overload
     def __call__(self, images: ImageLike) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -83,21 +82,24 @@ def load(
     checkpoint: str | os.PathLike[str],
     device: str | torch.device | None = None,
     svd: Sequence[int] | None = None,
+    trust_code: bool = False,
+    fast: bool = True,
     **postprocess: Any,
 ) -> Predictor:
     """The predictor in a checkpoint, on a GPU if there is one.
 
-    `svd` gives a rank for each hidden layer of the box head. Further keywords replace keys of `model.postprocess`,
-    such as `nms="gaussian"` or `voting=True`.
+    `svd` gives a rank for each hidden layer of the box head. `trust_code` allows importing the classes that the
+    checkpoint names, if they are not detlight's. `fast=False` gives the plain model, without short cuts. Further
+    keywords replace keys of `model.postprocess`, such as `nms="gaussian"` or `voting=True`.
     """
-    known = [field.name for field in fields(PostprocessSettings)]
-    for name in postprocess.keys() - known:
-        raise UserError(f"there is no post-processing setting {name!r}.{did_you_mean(name, known)}")
     description = read_checkpoint(os.fspath(checkpoint))["detlight"]
-    detector = rebuild(description, **postprocess).to(_usable_device(device))
+    detector = rebuild(description, trust_code, **postprocess).to(_usable_device(device))
     if svd is not None and detector.head is not None:
         compress_head(detector.head, svd)
-    fix_weights(detector)
+    detector.requires_grad_(False)
+    if fast:
+        accelerate(detector)
+        fix_weights(detector)
     search = description["search"] and SelectiveSearch(**description["search"])
     return Predictor(detector, ImageSize(**description["size"]), tuple(description["category_ids"]), search)
 

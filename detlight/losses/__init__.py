@@ -1,6 +1,7 @@
-"""Box losses. To add one, subclass `BoxLoss` in any file and name it in a config."""
+"""Box and class losses. To add one, subclass `BoxLoss` or `ClassLoss` in any file and name it in a config."""
 
-from detlight.losses.base import BoxLoss, BoxMatch
+from detlight.losses.base import BoxLoss, BoxMatch, ClassLoss, ClassMatch
+from detlight.losses.classification import CrossEntropyLoss
 from detlight.losses.distance import KLLoss, L1Loss, L2Loss, SmoothL1Loss
 from detlight.losses.overlap import CIoULoss, DIoULoss, GIoULoss, IoULoss
 from detlight.losses.wrappers import RotationUncertaintyLoss, SumLoss
@@ -9,6 +10,9 @@ __all__ = [
     "BoxLoss",
     "BoxMatch",
     "CIoULoss",
+    "ClassLoss",
+    "ClassMatch",
+    "CrossEntropyLoss",
     "DIoULoss",
     "GIoULoss",
     "IoULoss",

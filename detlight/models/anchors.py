@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detlight.errors import UserError
+
 
 class Anchors(nn.Module):
     """A anchors at each cell of each level, rounded and placed as torchvision does, so that its weights carry over."""
@@ -13,6 +15,8 @@ class Anchors(nn.Module):
 
     def __init__(self, sizes: Sequence[Sequence[float]], aspect_ratios: Sequence[float]) -> None:
         super().__init__()
+        if len({len(level) for level in sizes}) != 1:
+            raise UserError("model.rpn.anchor_sizes must list equally many sizes for each level")
         sides = torch.tensor(sizes, dtype=torch.float32)[:, None, :]
         stretch = torch.tensor(aspect_ratios, dtype=torch.float32).sqrt()[None, :, None]
         half = torch.stack([(1 / stretch) * sides, stretch * sides], dim=-1).flatten(1, 2) / 2

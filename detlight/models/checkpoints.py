@@ -1,46 +1,56 @@
 """A detector as tensors and plain values, kept in a checkpoint under the key "detlight".
 
-It names no class and no module, so reading one runs nobody's code, and needs none of the user's.
+It names a user's class only if prediction needs that class, which is then imported only with `trust_code`.
 """
 
 import pickle
+import re
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from detlight.config.classes import UntrustedClass
+from detlight.config.schema import Schema
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
-from detlight.losses import KLLoss, SmoothL1Loss
+from detlight.losses import BoxLoss, ClassLoss
+from detlight.models.assigners import Assigner
 from detlight.models.detector import Detector
-from detlight.models.head import BoxHead
-from detlight.models.rpn import RPN
-from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
+from detlight.models.samplers import Sampler
 from detlight.storage import write_atomically
 
-VERSION = 1
+VERSION = 2
+SECTIONS = ("backbone", "rpn", "head", "postprocess")
 
 Description = dict[str, Any]
 
 
 def describe(
-    detector: Detector, size: ImageSize, category_ids: Sequence[int | str] | None = None, search: Any = None
+    detector: Detector,
+    size: ImageSize,
+    category_ids: Sequence[int | str] | None = None,
+    search: Any = None,
+    weights: Mapping[str, Tensor] | None = None,
 ) -> Description:
-    """All that prediction needs. `search` is the selective search settings of a detector without an RPN."""
+    """All that prediction needs.
+
+    `search` is the selective search settings of a detector without an RPN. `weights` replace the detector's own.
+    """
+    weights, unneeded = detector.state_dict() if weights is None else weights, _training_only(detector)
     return {
         "version": VERSION,
         "classes": list(detector.classes),
         "category_ids": list(category_ids or range(1, len(detector.classes) + 1)),
         "size": asdict(size),
         "search": None if search is None else asdict(search),
-        "backbone": asdict(replace(detector.backbone.settings, pretrained=False)),
-        "rpn": _describe_part(detector.rpn),
-        "head": _describe_part(detector.head),
-        "postprocess": asdict(detector.postprocess),
-        "weights": {name: value for name, value in detector.state_dict().items() if ".regressor.loss." not in name},
+        **_sections(detector),
+        "weights": {name: value for name, value in weights.items() if not name.startswith(unneeded)},
     }
 
 
@@ -63,29 +73,36 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         ) from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("detlight"), dict):
         raise UserError(f"{path} is not a detlight checkpoint; detlight.from_torchvision converts torchvision's")
-    if (version := checkpoint["detlight"].get("version")) != VERSION:
-        raise UserError(f"{path} has format version {version} and this detlight reads {VERSION}: upgrade detlight")
+    if (version := checkpoint["detlight"].get("version")) not in (1, VERSION):
+        raise UserError(
+            f"{path} has format version {version} and this detlight reads up to {VERSION}: upgrade detlight"
+        )
     return checkpoint
 
 
-def rebuild(description: Description, **postprocess: Any) -> Detector:
-    """The described detector, ready to predict, with any post-processing settings replaced."""
+def rebuild(description: Description, trust_code: bool = False, **postprocess: Any) -> Detector:
+    """The described detector, plain and ready to predict, with any post-processing settings replaced."""
+    description = _upgraded(description)
+    layers = [{name: description[name] for name in SECTIONS}, {"postprocess": postprocess}]
+    try:
+        config = Schema(trusted=trust_code).resolve(Detector, layers, "model")
+    except UntrustedClass as name:
+        advice = "If you trust that code, give --trust_code (in Python, trust_code=True)"
+        raise UserError(f"this checkpoint needs the class {name}, and importing it runs its file. {advice}") from None
+    if "pretrained" in config["backbone"]:
+        config["backbone"]["pretrained"] = False
     with torch.random.fork_rng(devices=[]):
-        detector = Detector(
-            description["classes"],
-            BackboneSettings(**{**description["backbone"], "pretrained": False}),
-            description["rpn"] and RPNSettings(**_part_settings(description["rpn"])),
-            description["head"] and HeadSettings(**_part_settings(description["head"])),
-            PostprocessSettings(**{**description["postprocess"], **postprocess}),
-        )
-    detector.load_state_dict(description["weights"])
+        detector = Detector(description["classes"], **config)
+    unneeded = _training_only(detector)
+    fresh = {name: value for name, value in detector.state_dict().items() if name.startswith(unneeded)}
+    detector.load_state_dict(fresh | description["weights"])
     return detector.eval()
 
 
 def load_initial_weights(detector: Detector, path: str | Path) -> None:
     """Start from a checkpoint. Layers that it lacks stay fresh, as do those whose outputs now mean something else."""
-    source = read_checkpoint(path)["detlight"]
-    stale = _layers_with_another_meaning(source, detector)
+    source = _upgraded(read_checkpoint(path)["detlight"])
+    stale = _layers_with_another_meaning(source, describe(detector, ImageSize()))
     own, weights = detector.state_dict(), source["weights"]
     parts = tuple(f"{part}." for part in ("backbone", "rpn", "head") if source[part] and getattr(detector, part))
 
@@ -106,28 +123,68 @@ def load_initial_weights(detector: Detector, path: str | Path) -> None:
         print(f"{path} has other classes or box coding, so these start afresh: {', '.join(stale)}", file=sys.stderr)
 
 
-def _layers_with_another_meaning(source: Description, detector: Detector) -> tuple[str, ...]:
+def _layers_with_another_meaning(source: Description, own: Description) -> tuple[str, ...]:
     stale = set()
-    if source["head"] and detector.head is not None and tuple(source["classes"]) != detector.classes:
+    if source["head"] and own["head"] and source["classes"] != own["classes"]:
         stale |= {"head.classifier", "head.regressor"}
     for name in ("rpn", "head"):
-        old, new = source[name], _describe_part(getattr(detector, name))
-        if old and new and any(old.get(key) != new.get(key) for key in ("coder", "coder_weights", "regressor")):
+        old, new = (
+            (part and (part["box_loss"]["coder"], part["coder_weights"], part.get("regressor")))
+            for part in (source[name], own[name])
+        )
+        if old and new and old != new:
             stale.add(f"{name}.regressor")
     return tuple(sorted(stale))
 
 
-def _describe_part(part: RPN | BoxHead | None) -> Description | None:
-    """Its settings, with the two things that prediction needs to know of its loss."""
-    if part is None:
-        return None
-    settings = {name: value for name, value in vars(part.settings).items() if name != "box_loss"}
-    settings["coder_weights"] = list(settings["coder_weights"])
-    return {**settings, "coder": part.regressor.coder_name, "variance": part.regressor.log_variances is not None}
+def upgrade_weights(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of format version 1 under today's names, whatever prefix they have."""
+
+    def renamed(name: str) -> str:
+        name = re.sub(r"\bbackbone\.fpn\.", "backbone.neck.", name)
+        return re.sub(r"\bhead\.(convs|hidden)\.", r"head.tower.\1.", name)
+
+    return {renamed(name): value for name, value in state_dict.items()}
 
 
-def _part_settings(described: Description) -> Description:
-    settings = dict(described)
-    stand_in = KLLoss if settings.pop("variance") else SmoothL1Loss
-    settings["box_loss"] = stand_in(coder=settings.pop("coder"))
-    return settings
+def _upgraded(description: Description) -> Description:
+    if description["version"] == VERSION:
+        return description
+    upgraded = description | {"version": VERSION, "weights": upgrade_weights(description["weights"])}
+    for name in ("rpn", "head"):
+        if description[name] is not None:
+            upgraded[name] = section = dict(description[name])
+            section["box_loss"] = _stand_in(section.pop("coder"), section.pop("variance"))
+    return upgraded
+
+
+def _sections(detector: Detector) -> Description:
+    """The config, with stock parts in the place of those that only training uses."""
+    config = deepcopy(detector.config)
+    backbone = config["backbone"]
+    backbone |= {key: getattr(detector.backbone, key) for key in backbone.keys() & {"frozen_stride", "frozen_norm"}}
+    if "pretrained" in backbone:
+        backbone["pretrained"] = False
+    for name in ("rpn", "head"):
+        section, part = config[name] or {}, getattr(detector, name)
+        for key in section.keys() & {"assigner", "sampler", "class_loss"}:
+            if _is_training_only(getattr(part, key, None)):
+                del section[key]
+        if "box_loss" in section and hasattr(part, "regressor"):
+            section["box_loss"] = _stand_in(part.regressor.coder_name, part.regressor.log_variances is not None)
+    return config
+
+
+def _stand_in(coder: str, variance: bool) -> Description:
+    """A stock box loss with the two properties that prediction depends on."""
+    return {"class_path": "detlight.losses.KLLoss" if variance else "detlight.losses.SmoothL1Loss", "coder": coder}
+
+
+def _training_only(detector: Detector) -> tuple[str, ...]:
+    """The prefixes of the weights that prediction does not read."""
+    return tuple(f"{name}." for name, module in detector.named_modules() if _is_training_only(module))
+
+
+def _is_training_only(module: nn.Module | None) -> bool:
+    keeps_softmax = isinstance(module, ClassLoss) and type(module).scores is ClassLoss.scores
+    return keeps_softmax or isinstance(module, BoxLoss | Assigner | Sampler)

@@ -9,8 +9,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from detlight.errors import UserError
 from detlight.models.detector import Detector
-from detlight.models.layers import FrozenNorm
-from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
+from detlight.models.fast import accelerate
+from detlight.models.norms import FrozenNorm
 
 # Blocks in each stage, the channels of the first block's second convolution, and whether blocks are bottlenecks.
 _RESNETS: dict[tuple[tuple[int, ...], tuple[int, ...], bool], str] = {
@@ -26,11 +26,12 @@ _RESNETS: dict[tuple[tuple[int, ...], tuple[int, ...], bool], str] = {
 }
 
 
-def from_torchvision(model: Any, classes: Sequence[str] | None = None) -> Detector:
+def from_torchvision(model: Any, classes: Sequence[str] | None = None, fast: bool = True) -> Detector:
     """The `Detector` that gives the same detections and losses as a ResNet-FPN `FasterRCNN`, v1 or v2.
 
     It does not resize images as `model` does: that is left to the data, or to `detlight.load` after `detlight.save`.
     `classes` names the labels from 1 on. Batch norm in v2's pyramid and head is folded into their convolutions.
+    `fast=False` gives the plain model, without short cuts.
     """
     try:
         count = model.roi_heads.box_predictor.cls_score.out_features - 1
@@ -43,57 +44,63 @@ def from_torchvision(model: Any, classes: Sequence[str] | None = None) -> Detect
     with torch.no_grad():
         _copy_body(model, detector)
         _copy_layers(model, detector)
+    if fast:
+        accelerate(detector)
     return detector.to(next(model.parameters()).device).train(model.training)
 
 
-def _backbone(backbone: Any) -> BackboneSettings:
+def _backbone(backbone: Any) -> dict[str, Any]:
     body = backbone.body
     stages = [body[f"layer{number}"] for number in (1, 2, 3, 4)]
     first = stages[0][0]
     name = _RESNETS[tuple(map(len, stages)), tuple(first.conv2.weight.shape[:2]), hasattr(first, "conv3")]
     strides = tuple(2 ** (int(layer[-1]) + 1) for layer in body.return_layers)
     frozen = [2 << i for i, part in enumerate([body.conv1, *stages]) if not next(part.parameters()).requires_grad]
-    frozen_norm = not isinstance(body.bn1, nn.BatchNorm2d)
-    return BackboneSettings(name, False, strides, backbone.out_channels, max(frozen, default=0), frozen_norm)
+    freezing = {"frozen_stride": max(frozen, default=0), "frozen_norm": not isinstance(body.bn1, nn.BatchNorm2d)}
+    return {"name": name, "pretrained": False, "strides": strides, "fpn_channels": backbone.out_channels} | freezing
 
 
-def _rpn(rpn: Any) -> RPNSettings:
+def _rpn(rpn: Any) -> dict[str, Any]:
     if len(ratios := set(map(tuple, rpn.anchor_generator.aspect_ratios))) > 1:
         raise UserError("from_torchvision needs the same anchor aspect ratios on every level")
-    return RPNSettings(
-        anchor_sizes=tuple(map(tuple, rpn.anchor_generator.sizes)),
-        aspect_ratios=ratios.pop(),
-        depth=len(rpn.head.conv),
-        positive_iou=rpn.proposal_matcher.high_threshold,
-        negative_iou=rpn.proposal_matcher.low_threshold,
-        samples=rpn.fg_bg_sampler.batch_size_per_image,
-        positive_fraction=rpn.fg_bg_sampler.positive_fraction,
-        train_candidates=rpn._pre_nms_top_n["training"],
-        train_proposals=rpn._post_nms_top_n["training"],
-        test_candidates=rpn._pre_nms_top_n["testing"],
-        test_proposals=rpn._post_nms_top_n["testing"],
-        nms_iou=rpn.nms_thresh,
-        min_score=rpn.score_thresh,
-    )
+    return {
+        "anchor_sizes": tuple(map(tuple, rpn.anchor_generator.sizes)),
+        "aspect_ratios": ratios.pop(),
+        "depth": len(rpn.head.conv),
+        "positive_iou": rpn.proposal_matcher.high_threshold,
+        "negative_iou": rpn.proposal_matcher.low_threshold,
+        "samples": rpn.fg_bg_sampler.batch_size_per_image,
+        "positive_fraction": rpn.fg_bg_sampler.positive_fraction,
+        "train_candidates": rpn._pre_nms_top_n["training"],
+        "train_proposals": rpn._post_nms_top_n["training"],
+        "test_candidates": rpn._pre_nms_top_n["testing"],
+        "test_proposals": rpn._post_nms_top_n["testing"],
+        "nms_iou": rpn.nms_thresh,
+        "min_score": rpn.score_thresh,
+    }
 
 
-def _head(heads: Any) -> HeadSettings:
-    return HeadSettings(
-        size=heads.box_roi_pool.output_size[0],
-        sampling_ratio=heads.box_roi_pool.sampling_ratio,
-        aligned=False,
-        canonical_side=heads.box_roi_pool.canonical_scale * 2.0 ** (4 - heads.box_roi_pool.canonical_level),
-        convs=sum(isinstance(module, nn.Conv2d) for module in heads.box_head.modules()),
-        hidden=tuple(module.out_features for module in heads.box_head.modules() if isinstance(module, nn.Linear)),
-        coder_weights=tuple(heads.box_coder.weights[::2]),
-        positive_iou=heads.proposal_matcher.high_threshold,
-        samples=heads.fg_bg_sampler.batch_size_per_image,
-        positive_fraction=heads.fg_bg_sampler.positive_fraction,
-    )
+def _head(heads: Any) -> dict[str, Any]:
+    return {
+        "size": heads.box_roi_pool.output_size[0],
+        "sampling_ratio": heads.box_roi_pool.sampling_ratio,
+        "aligned": False,
+        "canonical_side": heads.box_roi_pool.canonical_scale * 2.0 ** (4 - heads.box_roi_pool.canonical_level),
+        "convs": sum(isinstance(module, nn.Conv2d) for module in heads.box_head.modules()),
+        "hidden": tuple(module.out_features for module in heads.box_head.modules() if isinstance(module, nn.Linear)),
+        "coder_weights": tuple(heads.box_coder.weights[::2]),
+        "positive_iou": heads.proposal_matcher.high_threshold,
+        "samples": heads.fg_bg_sampler.batch_size_per_image,
+        "positive_fraction": heads.fg_bg_sampler.positive_fraction,
+    }
 
 
-def _postprocess(heads: Any) -> PostprocessSettings:
-    return PostprocessSettings(heads.score_thresh, nms_iou=heads.nms_thresh, max_detections=heads.detections_per_img)
+def _postprocess(heads: Any) -> dict[str, Any]:
+    return {
+        "score_threshold": heads.score_thresh,
+        "nms_iou": heads.nms_thresh,
+        "max_detections": heads.detections_per_img,
+    }
 
 
 def _copy_body(model: Any, detector: Detector) -> None:
@@ -108,16 +115,19 @@ def _copy_body(model: Any, detector: Detector) -> None:
 
 
 def _copy_layers(model: Any, detector: Any) -> None:
-    fpn, rpn, head = detector.backbone.fpn, detector.rpn, detector.head
+    fpn, rpn, head = detector.backbone.neck, detector.rpn, detector.head
     predictor = model.roi_heads.box_predictor
     head_layers = _weights(model.roi_heads.box_head)
-    weight, bias = head_layers[len(head.convs)]
-    side = head.settings.size
-    head_layers[len(head.convs)] = weight.unflatten(1, (-1, side, side)).permute(0, 2, 3, 1), bias  # channels last
+    weight, bias = head_layers[len(head.tower.convs)]
+    side = head.pooler.size
+    head_layers[len(head.tower.convs)] = (
+        weight.unflatten(1, (-1, side, side)).permute(0, 2, 3, 1),
+        bias,
+    )  # channels last
     pairs = [
         ([*fpn.lateral, *fpn.output], _weights(model.backbone.fpn)),
-        ([*rpn.convs, rpn.objectness, rpn.regressor.deltas], _weights(model.rpn.head)),
-        ([*head.convs, *head.hidden, head.classifier], head_layers + _weights(predictor.cls_score)),
+        ([*rpn.convs[::2], rpn.objectness, rpn.regressor.deltas], _weights(model.rpn.head)),
+        ([*head.tower.convs, *head.tower.hidden, head.classifier], head_layers + _weights(predictor.cls_score)),
         ([head.regressor.deltas], [(predictor.bbox_pred.weight[4:], predictor.bbox_pred.bias[4:])]),  # no background
     ]
     for layers, weights in pairs:

@@ -5,104 +5,125 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detlight.config.build import build
+from detlight.config.classes import Choice
+from detlight.config.schema import Schema
 from detlight.errors import UserError
 from detlight.models.backbone import Backbone
-from detlight.models.head import BoxHead
-from detlight.models.postprocess import select_detections
-from detlight.models.pretrained import copy_classifier_layers
-from detlight.models.regions import pool_regions, warp_regions
-from detlight.models.regression import LossReport, masked_mean
-from detlight.models.rpn import RPN, Regions
-from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
+from detlight.models.heads import BoxHead, Head
+from detlight.models.postprocess import NO_VARIANCES, Postprocessor
+from detlight.models.report import LossReport, masked_mean
+from detlight.models.rpn import RPN
 from detlight.ops import match_boxes
-from detlight.structures import Batch, Detections
+from detlight.structures import Batch, Detections, RoIs
 
 
 class Detector(nn.Module):
-    """Proposes regions, turns each into a feature, and classifies and refines it.
+    """Proposes RoIs, turns each into a feature, and classifies and refines it.
 
-    With `rpn=None` the proposals are the batch's stored ones (R-CNN, Fast R-CNN). With `head=None` it only proposes.
+    Each part is a class, its name, or a mapping of `class_path` and arguments. `config` holds them with all defaults.
+
+    Args:
+        backbone: From images to feature maps.
+        rpn: Null takes the proposals that are stored with the data (R-CNN, Fast R-CNN).
+        head: Null gives a model that only proposes.
+        postprocess: From scored RoIs to detections.
     """
+
+    context = ("classes",)
 
     def __init__(
         self,
         classes: Sequence[str],
-        backbone: BackboneSettings = BackboneSettings(),
-        rpn: RPNSettings | None = RPNSettings(),
-        head: HeadSettings | None = HeadSettings(),
-        postprocess: PostprocessSettings = PostprocessSettings(),
+        backbone: Choice[Backbone] = Backbone,
+        rpn: Choice[RPN] | None = RPN,
+        head: Choice[Head] | None = BoxHead,
+        postprocess: Choice[Postprocessor] = Postprocessor,
     ) -> None:
         super().__init__()
-        self.classes = tuple(classes)
-        self.postprocess = postprocess
-        self.warps = head is not None and head.features == "warp"
         if rpn is None and head is None:
             raise UserError("model.rpn and model.head cannot both be null")
-        if self.warps and (rpn is not None or len(backbone.strides) > 1):
+        self.classes = tuple(classes)
+        parts = {"backbone": backbone, "rpn": rpn, "head": head, "postprocess": postprocess}
+        self.config = config = Schema().resolve(Detector, [parts], "model")
+        self.backbone = build(Backbone, config["backbone"], "model.backbone")
+        channels, strides = self.backbone.channels, self.backbone.strides
+        self.rpn = (
+            None if rpn is None else build(RPN, config["rpn"], "model.rpn", in_channels=channels, strides=strides)
+        )
+        context = {"channels": channels, "strides": strides, "classes": len(classes), "backbone": self.backbone}
+        self.head = None if head is None else build(Head, config["head"], "model.head", **context)
+        self.postprocess = build(Postprocessor, config["postprocess"], "model.postprocess")
+        self.warps = self.head is not None and self.head.warps
+        if self.warps and (rpn is not None or len(strides) > 1):
             raise UserError("model.head.features: warp needs model.rpn: null and a single model.backbone.strides")
-        self.backbone = Backbone(backbone)
-        self.rpn = None if rpn is None else RPN(self.backbone.channels, len(backbone.strides), rpn)
-        self.head = None if head is None else BoxHead(self.backbone.channels, len(classes), head)
-        if self.head is not None and postprocess.voting and self.head.regressor.log_variances is None:
-            raise UserError("variance voting needs variances: train with model.head.box_loss: KLLoss")
-        if self.head is not None and self.head.settings.pretrained and backbone.pretrained:
-            copy_classifier_layers(backbone, self.head.hidden)
+        if self.postprocess.voting and isinstance(self.head, BoxHead) and self.head.regressor.log_variances is None:
+            raise UserError(NO_VARIANCES)
         self.to(memory_format=torch.channels_last)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The terms to add up: `rpn_objectness`, `rpn_box`, `head_class` and `head_box`."""
+        """The terms to add up: with stock parts, `rpn_objectness`, `rpn_box`, `head_class` and `head_box`."""
         return self.measure(batch).terms
 
-    def measure(self, batch: Batch) -> LossReport:
-        """The losses, with their normalisers and with yardsticks that do not depend on the choice of loss."""
-        report = LossReport()
-        features = self.features(batch)
-        if self.rpn is not None:
+    def measure(
+        self,
+        batch: Batch,
+        progress: Tensor | None = None,
+        features: list[Tensor] | None = None,
+        proposals: RoIs | None = None,
+    ) -> LossReport:
+        """The losses, with their normalisers and metrics. `progress` is the share of the run that is done.
+
+        Stored `features` replace the backbone. Stored `proposals` replace the RPN, whose terms are then left out.
+        """
+        report = LossReport(batch.angles.new_zeros(()) if progress is None else progress.to(batch.angles))
+        features = self.features(batch) if features is None else features
+        if self.rpn is not None and proposals is None:
             self.rpn.add_losses(report, features, batch)
+        if self.head is None and self.training:
+            return report
+        proposals = proposals or self.proposals(features, batch, for_training=self.head is not None)
         if self.head is not None:
-            proposals = self._proposals(features, batch, for_training=True)
-            sampled = self.head.sample_regions(proposals, batch)
-            self.head.add_losses(report, self.region_maps(features, sampled.regions), sampled, batch.angles)
-            report.yardsticks["proposal_recall"] = _recall(proposals, batch)
-        elif not self.training:
-            report.yardsticks["proposal_recall"] = _recall(self._proposals(features, batch, for_training=False), batch)
+            self.head.add_losses(report, features, proposals, batch)
+        report.metrics["proposal_recall"] = _recall(proposals, batch)
         return report
 
     @torch.no_grad()
-    def predict(self, batch: Batch) -> Detections:
+    def predict(self, batch: Batch, features: list[Tensor] | None = None, proposals: RoIs | None = None) -> Detections:
+        """Stored `features` replace the backbone, and stored `proposals` the RPN."""
         if self.head is None:
-            raise UserError("this model has no box head: it proposes regions but does not detect")
-        features = self.features(batch)
-        proposals = self._proposals(features, batch, for_training=False)
-        maps = self.region_maps(features, proposals)
-        candidates = self.head.candidates(maps, proposals, self.postprocess.box_regression)
-        return select_detections(candidates, batch, self.postprocess)
+            raise UserError("this model has no box head: it proposes boxes but does not detect")
+        features = self.features(batch) if features is None else features
+        proposals = proposals or self.proposals(features, batch, for_training=False)
+        candidates = self.head.candidates(features, proposals, batch)
+        if not self.postprocess.box_regression:
+            candidates = candidates._replace(boxes=proposals.boxes[:, :, None].expand_as(candidates.boxes))
+        return self.postprocess(candidates, batch)
 
     @torch.no_grad()
-    def propose(self, batch: Batch) -> Regions:
+    def propose(self, batch: Batch) -> RoIs:
         """As many proposals as training draws from, at the batch's size."""
-        return self._proposals(self.features(batch), batch, for_training=True)
+        return self.proposals(self.features(batch), batch, for_training=True)
 
     def features(self, batch: Batch) -> list[Tensor]:
-        """What all regions of an image share: the backbone's maps, or for R-CNN just the pixels."""
+        """What all RoIs of an image share: the backbone's maps, or for R-CNN just the pixels."""
         images = self.backbone.normalize(batch.images, batch.sizes)
         return [images] if self.warps else self.backbone(images)
 
-    def region_maps(self, features: list[Tensor], regions: Regions) -> Tensor:
-        assert self.head is not None
-        if self.warps:
-            return warp_regions(features[0], self.backbone, regions, self.head.settings)
-        return pool_regions(features, self.backbone.strides, regions, self.head.settings)
-
-    def _proposals(self, features: list[Tensor], batch: Batch, for_training: bool) -> Regions:
+    def proposals(self, features: list[Tensor], batch: Batch, for_training: bool) -> RoIs:
+        """The RPN's, in its number for training or for testing. Without an RPN, the batch's own."""
         if self.rpn is not None:
             return self.rpn.propose(features, batch, for_training)
         if batch.proposals is None or batch.proposals_valid is None:
             raise UserError("a model without an RPN needs stored proposals: set data.proposals")
-        return Regions(batch.proposals, batch.proposals_valid)
+        return RoIs(batch.proposals, batch.proposals_valid)
 
 
-def _recall(proposals: Regions, batch: Batch) -> Tensor:
+def _recall(proposals: RoIs, batch: Batch) -> Tensor:
     """The share of objects that some proposal overlaps by an IoU of 0.5."""
     best = match_boxes(batch.boxes, proposals.boxes, proposals.valid, torch.zeros_like(proposals.valid)).iou
     return masked_mean((best >= 0.5).float(), batch.objects)

@@ -1,7 +1,7 @@
 """3x3 convolution with a quarter of the multiplications: Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), for the CPU.
 
-Each 4x4 tile of output is 36 products a channel pair, taken by `bmm` between linear transforms from csrc/winograd.h.
-The backward pass skips tiles whose gradient is zero: in a feature pyramid, those under no sampled region or anchor.
+Each 4x4 tile of output is 36 products per channel pair, taken by `bmm` between linear transforms from csrc/winograd.h.
+The backward pass skips tiles whose gradient is zero: in a feature pyramid, those under no sampled RoI or anchor.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from detlight.ops.matmul import bmm, is_cpu_float32
 INPUT, OUTPUT, FILTER = 6, 4, 3  # the sides of their patches
 CHUNK_VALUES = 2**16  # tiles times channels at a time, so that the transformed values stay in the cache
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 768  # below these the transforms cost more than they save
-PIXELS_A_CHANNEL = 3  # with fewer, so does transforming the filters
+PIXELS_PER_CHANNEL = 3  # with fewer, so does transforming the filters
 
 
 @kernel("winograd_spread(Tensor maps, int side, Tensor tiles) -> Tensor")
@@ -40,7 +40,7 @@ def winograd_pays(x: Tensor, weight: Tensor) -> bool:
         is_cpu_float32(x, weight)
         and min(weight.shape[:2]) >= FEWEST_CHANNELS
         and min(height, width) >= OUTPUT
-        and images * height * width >= max(FEWEST_PIXELS, PIXELS_A_CHANNEL * len(weight))
+        and images * height * width >= max(FEWEST_PIXELS, PIXELS_PER_CHANNEL * len(weight))
     )
 
 

@@ -1,6 +1,7 @@
 """How well a config's anchors fit a data set's boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,19 +11,18 @@ from detlight.data.images import resized_size
 from detlight.data.settings import ImageSize
 from detlight.geometry import box_centers, paired_iou
 from detlight.models.anchors import Anchors
-from detlight.models.settings import RPNSettings
 from detlight.structures import SIZE_MULTIPLE
 
 
 def anchor_coverage(
-    annotations: Annotations, size: ImageSize, strides: Sequence[int], rpn: RPNSettings
+    annotations: Annotations, size: ImageSize, strides: Sequence[int], rpn: Mapping[str, Any]
 ) -> dict[str, float]:
-    """How many boxes have a positive anchor, only a weak one, or none that is not background for them."""
-    best = best_overlaps(annotations, size, strides, Anchors(rpn.anchor_sizes, rpn.aspect_ratios))
-    matched, unmatched = int((best >= rpn.positive_iou).sum()), int((best < rpn.negative_iou).sum())
+    """How many boxes have a positive anchor, only a weak one, or none that is not background. `rpn` is resolved."""
+    best = best_overlaps(annotations, size, strides, Anchors(rpn["anchor_sizes"], rpn["aspect_ratios"]))
+    matched, unmatched = int((best >= rpn["positive_iou"]).sum()), int((best < rpn["negative_iou"]).sum())
     return {
-        "positive_iou": rpn.positive_iou,
-        "negative_iou": rpn.negative_iou,
+        "positive_iou": rpn["positive_iou"],
+        "negative_iou": rpn["negative_iou"],
         "matched": matched,
         "weakly_matched": len(best) - matched - unmatched,
         "unmatched": unmatched,

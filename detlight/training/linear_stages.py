@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from detlight.errors import UserError
-from detlight.models.detector import Detector
-from detlight.models.head import BoxHead
-from detlight.models.rpn import Regions
+from detlight.models import BoxHead, Detector
 from detlight.ops import match_boxes
-from detlight.structures import Batch
+from detlight.structures import Batch, RoIs
 
 try:
     from sklearn.exceptions import ConvergenceWarning
@@ -68,10 +66,10 @@ class MinedSVM:
 
 @torch.no_grad()
 def fit_svms(detector: Detector, batches: Iterable[Batch]) -> None:
-    """Positives are the true boxes; negatives are mined from the proposals. `batches` is read twice."""
+    """Positives are the ground-truth boxes; negatives are mined from the proposals. `batches` is read twice."""
     head = _head(detector, "classifier", "svm")
     found = [
-        (_embed(detector, image, image.boxes[image.objects])[0], image.labels[image.objects])
+        (_embed(detector, head, image, image.boxes[image.objects])[0], image.labels[image.objects])
         for image in _images(detector, batches)
     ]
     positives, labels = (torch.cat(column).cpu().numpy() for column in zip(*found, strict=True))
@@ -79,7 +77,7 @@ def fit_svms(detector: Detector, batches: Iterable[Batch]) -> None:
     svms = {label: MinedSVM(scale * positives[labels == label]) for label in np.unique(labels).tolist()}
     for image in _images(detector, batches):
         boxes = _proposals(image)
-        features = scale * _embed(detector, image, boxes)[0].cpu().numpy()
+        features = scale * _embed(detector, head, image, boxes)[0].cpu().numpy()
         for label, svm in svms.items():
             overlaps = match_boxes(boxes, image.boxes, image.objects & (image.labels == label), image.ignored)
             svm.mine(features[(torch.maximum(overlaps.iou, overlaps.ignored_cover)[0] < NEGATIVE_IOU).cpu().numpy()])
@@ -94,15 +92,17 @@ def fit_svms(detector: Detector, batches: Iterable[Batch]) -> None:
 @torch.no_grad()
 def fit_box_ridge(detector: Detector, batches: Iterable[Batch]) -> None:
     """Regress from the maps of the proposals that lie close to an object of the class."""
-    regressor = _head(detector, "regressor", "ridge").regressor
-    found = []
+    head = _head(detector, "regressor", "ridge")
+    regressor, found = head.regressor, []
     for image in _images(detector, batches):
         boxes = _proposals(image)
         overlaps = match_boxes(boxes, image.boxes, image.objects, image.ignored)
         close = overlaps.iou[0] > RIDGE_IOU
         boxes, objects = boxes[close], overlaps.index[0, close]
         wanted = regressor.coder.encode(image.boxes[0, objects], boxes)
-        found.append([part.cpu() for part in (_embed(detector, image, boxes)[1], wanted, image.labels[0, objects])])
+        found.append(
+            [part.cpu() for part in (_embed(detector, head, image, boxes)[1], wanted, image.labels[0, objects])]
+        )
     features, deltas, labels = (torch.cat(column).numpy() for column in zip(*found, strict=True))
     scale = _scale(features)
     for label in np.unique(labels).tolist():
@@ -114,7 +114,7 @@ def fit_box_ridge(detector: Detector, batches: Iterable[Batch]) -> None:
 
 
 def _head(detector: Detector, key: str, value: str) -> BoxHead:
-    if detector.rpn is not None or detector.head is None or getattr(detector.head.settings, key) != value:
+    if detector.rpn is not None or not isinstance(detector.head, BoxHead) or detector.config["head"].get(key) != value:
         raise UserError(f"solver: {value} needs model.rpn: null and model.head.{key}: {value}")
     return detector.head
 
@@ -122,7 +122,7 @@ def _head(detector: Detector, key: str, value: str) -> BoxHead:
 def _images(detector: Detector, batches: Iterable[Batch]) -> Iterator[Batch]:
     for batch in batches:
         for number in range(len(batch.images)):
-            yield batch.map(itemgetter(slice(number, number + 1))).to(detector.backbone.mean.device)
+            yield batch.map(itemgetter(slice(number, number + 1))).to(detector.device)
 
 
 def _proposals(image: Batch) -> Tensor:
@@ -130,12 +130,11 @@ def _proposals(image: Batch) -> Tensor:
     return image.proposals[image.proposals_valid]
 
 
-def _embed(detector: Detector, image: Batch, boxes: Tensor) -> tuple[Tensor, Tensor]:
+def _embed(detector: Detector, head: BoxHead, image: Batch, boxes: Tensor) -> tuple[Tensor, Tensor]:
     """The classifier's and the regressor's features of [N, 4] boxes in one image."""
-    assert detector.head is not None
-    padded = torch.cat([boxes, detector.head.regressor.padding_box[None]])[None]  # a backbone takes no empty batch
-    regions = Regions(padded, torch.ones_like(padded[..., 0], dtype=torch.bool))
-    for_classes, for_boxes = detector.head.embed(detector.region_maps(detector.features(image), regions), regions)
+    padded = torch.cat([boxes, head.regressor.padding_box[None]])[None]  # a backbone takes no empty batch
+    rois = RoIs(padded, torch.ones_like(padded[..., 0], dtype=torch.bool))
+    for_classes, for_boxes = head.embed(detector.features(image), rois)
     return for_classes[0, :-1], for_boxes[0, :-1]
 
 

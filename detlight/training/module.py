@@ -100,7 +100,7 @@ class DetectionModule(LightningModule):
         self._seed_dropout(batch_idx)
         report = self.measure(batch)
         terms = normalize_over_ranks(report.terms, report.counts)
-        self.step_log.add(self.global_step + 1, terms, report.yardsticks, batch.indices)
+        self.step_log.add(self.global_step + 1, terms, report.metrics, batch.indices)
         return torch.stack(list(terms.values())).sum()
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:

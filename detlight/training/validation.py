@@ -31,7 +31,7 @@ class Validation:
 def validate_batch(detector: Detector, batch: Batch) -> ValidatedBatch:
     report = detector.measure(batch)
     means = {name: (float(term), float(report.counts[name])) for name, term in report.terms.items()}
-    means |= {name: (float(value), len(batch.images)) for name, value in report.yardsticks.items()}
+    means |= {name: (float(value), len(batch.images)) for name, value in report.metrics.items()}
     detections = None if detector.head is None else to_table(detector.predict(batch), batch.indices)
     return ValidatedBatch(int(batch.indices[0]), means, list(report.terms), detections)
 

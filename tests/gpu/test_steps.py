@@ -11,7 +11,7 @@ from tests.models.tiny import random_batch, tiny_detector
 
 KINDS = {
     "plain": {},
-    "uncertain": {"head": {"features": "pool", "box_loss": KLLoss()}, "nms": "gaussian", "voting": True},
+    "uncertain": {"head": {"features": "pool", "box_loss": KLLoss}, "nms": "gaussian", "voting": True},
 }
 
 

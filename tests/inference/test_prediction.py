@@ -34,13 +34,13 @@ class LearnedWeight(BoxLoss):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    detlight.save(tiny_detector(head={"box_loss": LearnedWeight()}), tmp_path / "model.ckpt", 64, 96)
+    detlight.save(tiny_detector(head={"box_loss": LearnedWeight}), tmp_path / "model.ckpt", 64, 96)
     return tmp_path / "model.ckpt"
 
 
 def test_a_loaded_detector_predicts_as_the_saved_one_without_its_loss_class(checkpoint):
     assert b"LearnedWeight" not in checkpoint.read_bytes()
-    detector = tiny_detector(head={"box_loss": LearnedWeight()}).eval()
+    detector = tiny_detector(head={"box_loss": LearnedWeight}).eval()
     [expected] = detector.predict(Batch.from_lists([torch.tensor(PIXELS).permute(2, 0, 1)])).to_lists()
     found = detlight.load(checkpoint, "cpu")(PIXELS)
     assert found.names == ["abc"[label - 1] for label in expected["labels"]] != []
@@ -125,8 +125,8 @@ def test_a_cut_file_and_a_mistyped_setting_are_named(checkpoint):
     ("changes", "fresh"),
     [
         ({}, set()),
-        ({"head": {"box_loss": KLLoss(coder="center")}}, {"head.regressor.log_variances"}),
-        ({"head": {"box_loss": KLLoss()}}, {"head.regressor.log_variances", "head.regressor.deltas"}),
+        ({"head": {"box_loss": {"class_path": KLLoss, "coder": "center"}}}, {"head.regressor.log_variances"}),
+        ({"head": {"box_loss": KLLoss}}, {"head.regressor.log_variances", "head.regressor.deltas"}),
         ({"classes": "cba"}, {"head.classifier", "head.regressor.deltas"}),
     ],
 )
@@ -143,5 +143,5 @@ def test_fine_tuning_takes_every_layer_that_still_means_the_same(tmp_path, chang
 @pytest.mark.parametrize("head", [{"hidden": (8,)}, {"hidden": (32,)}, {"hidden": (32, 32, 32)}])
 def test_fine_tuning_refuses_another_architecture(tmp_path, head):
     detlight.save(tiny_detector(head={"hidden": (32, 32)}), tmp_path / "source.ckpt")
-    with pytest.raises(UserError, match=r"another architecture.*head\.(hidden|classifier)"):
+    with pytest.raises(UserError, match=r"another architecture.*head\.(tower|classifier)"):
         load_initial_weights(tiny_detector(head=head), tmp_path / "source.ckpt")

@@ -6,12 +6,12 @@ from torchvision import ops
 
 from detlight import losses
 from detlight.coders import CenterCoder
+from detlight.config.build import build
 from detlight.errors import UserError
 from detlight.losses import (
     BoxLoss,
     BoxMatch,
     CIoULoss,
-    GIoULoss,
     KLLoss,
     RotationUncertaintyLoss,
     SmoothL1Loss,
@@ -20,14 +20,16 @@ from detlight.losses import (
 from detlight.structures import Batch
 from tests.models.tiny import random_boxes, random_lists, tiny_detector
 
-PLAIN = [name for name in losses.__all__ if name not in ("BoxLoss", "BoxMatch", "SumLoss", "RotationUncertaintyLoss")]
-EVERY_LOSS = {name: getattr(losses, name)() for name in PLAIN} | {
-    "corner": SmoothL1Loss(coder="corner"),
-    "centre KL": KLLoss(coder="center"),
-    "sum": SumLoss([KLLoss(), GIoULoss()]),
-    "gated": RotationUncertaintyLoss(),
-    "gated KL": RotationUncertaintyLoss(KLLoss()),
+BOX_LOSSES = [name for name in losses.__all__ if issubclass(getattr(losses, name), BoxLoss)]
+PLAIN = [name for name in BOX_LOSSES if name not in ("BoxLoss", "SumLoss", "RotationUncertaintyLoss")]
+CHOICES = {name: name for name in PLAIN} | {
+    "corner": {"class_path": "SmoothL1Loss", "coder": "corner"},
+    "centre KL": {"class_path": "KLLoss", "coder": "center"},
+    "sum": {"class_path": "SumLoss", "losses": ["KLLoss", "GIoULoss"]},
+    "gated": "RotationUncertaintyLoss",
+    "gated KL": {"class_path": "RotationUncertaintyLoss", "loss": "KLLoss"},
 }
+EVERY_LOSS = {name: build(BoxLoss, choice, "model.head.box_loss") for name, choice in CHOICES.items()}
 every_loss = pytest.mark.parametrize("loss", EVERY_LOSS.values(), ids=EVERY_LOSS)
 
 
@@ -107,7 +109,7 @@ def test_is_finite_on_empty_disjoint_and_inverted_boxes(loss):
     assert torch.autograd.grad(values.sum(), boxes)[0].isfinite().all()
 
 
-@every_loss
+@pytest.mark.parametrize("loss", CHOICES.values(), ids=CHOICES)
 def test_gives_every_parameter_a_finite_gradient_in_rpn_and_head(loss):
     detector = tiny_detector(rpn={"box_loss": loss}, head={"box_loss": loss})
     images, usual = random_lists()
@@ -130,7 +132,7 @@ def test_kl_with_zero_log_variance_is_smooth_l1():
 
 
 def test_an_extreme_variance_is_bounded_and_keeps_a_gradient():
-    regressor = tiny_detector(head={"box_loss": KLLoss()}).head.regressor
+    regressor = tiny_detector(head={"box_loss": KLLoss}).head.regressor
     regressor.log_variances.bias.data.fill_(-300)
     log_variances = regressor(torch.zeros(1, 32)).log_variances
     assert log_variances.min() >= -12
@@ -171,17 +173,18 @@ def test_rotation_uncertainty_stops_regressing_boxes_that_are_close_enough():
 
 def test_the_choice_of_loss_changes_no_initial_weight():
     plain = tiny_detector().state_dict()
-    uncertain = tiny_detector(rpn={"box_loss": KLLoss()}, head={"box_loss": KLLoss()}).state_dict()
+    uncertain = tiny_detector(rpn={"box_loss": KLLoss}, head={"box_loss": KLLoss}).state_dict()
     assert len(uncertain) == len(plain) + 4
     assert all(torch.equal(uncertain[name], value) for name, value in plain.items())
 
 
-def test_mistakes_in_a_loss_are_named():
-    class Reduced(BoxLoss):
-        def forward(self, match):
-            return match.deltas.sum()
+class Reduced(BoxLoss):
+    def forward(self, match):
+        return match.deltas.sum()
 
-    with pytest.raises(UserError, match="Reduced must return one value a row"):
-        tiny_detector(head={"box_loss": Reduced()}).loss(Batch.from_lists(*random_lists()))
+
+def test_mistakes_in_a_loss_are_named():
+    with pytest.raises(UserError, match="Reduced must return one value per row"):
+        tiny_detector(head={"box_loss": Reduced}).loss(Batch.from_lists(*random_lists()))
     with pytest.raises(UserError, match="same `coder`"):
         SumLoss([KLLoss(), SmoothL1Loss()])

@@ -3,17 +3,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from detlight.errors import UserError
-from detlight.losses import GIoULoss, KLLoss, RotationUncertaintyLoss, SumLoss
-from detlight.models import rpn as rpn_module
 from detlight.models.compression import compress_head
-from detlight.models.rpn import Regions
-from detlight.structures import Batch
+from detlight.structures import Batch, RoIs
 from tests.models.tiny import random_batch, random_lists, tiny_detector
 
 SINGLE_MAP = {"strides": (16,), "fpn_channels": None}
+PRECISE = {"class_path": "RotationUncertaintyLoss", "loss": {"class_path": "SumLoss", "losses": ["KLLoss", "GIoULoss"]}}
 FAMILY = {
     "faster": {},
-    "precise": {"head": {"box_loss": RotationUncertaintyLoss(SumLoss([KLLoss(), GIoULoss()]))}, "voting": True},
+    "precise": {"head": {"box_loss": PRECISE}, "voting": True},
     "fast": {"backbone": SINGLE_MAP, "rpn": None, "head": {"features": "pool"}, "nms": "linear"},
     "rcnn": {"backbone": SINGLE_MAP, "rpn": None, "head": {"features": "warp", "size": 2, "regressor": "ridge"}},
 }
@@ -67,11 +65,11 @@ def test_ignored_objects_are_neither_positives_nor_negatives(monkeypatch):
     target = {"boxes": torch.stack([crowd, torch.tensor([60.0, 8, 90, 40])]), "labels": torch.tensor([1, 2])}
     batch = Batch.from_lists([torch.rand(3, 64, 96)], [target | {"iscrowd": torch.tensor([1, 0])}])
     anchors = torch.tensor([[0.0, 0, 48, 64], [8, 8, 24, 24], [60, 8, 90, 40], [60, 48, 76, 64]])
-    positive, negative, _ = detector.rpn._label(anchors, batch)
+    _, _, positive, negative = detector.rpn.assign(anchors, [4], batch)
     assert (positive.tolist(), negative.tolist()) == ([[False, False, True, False]], [[False, False, False, True]])
-    regions, labels, _ = detector.head.sample_regions(Regions(anchors[None], torch.ones(1, 4, dtype=torch.bool)), batch)
-    assert labels[regions.valid].tolist() == [2, 2, 0]
-    assert regions.boxes[regions.valid][:, 0].min() == 60
+    rois, labels, *_ = detector.head.sample(RoIs(anchors[None], torch.ones(1, 4, dtype=torch.bool)), batch)
+    assert labels[rois.valid].tolist() == [2, 2, 0]
+    assert rois.boxes[rois.valid][:, 0].min() == 60
 
 
 def test_cross_boundary_anchors_are_left_out_before_matching():
@@ -80,23 +78,16 @@ def test_cross_boundary_anchors_are_left_out_before_matching():
         [torch.rand(3, 64, 64)], [{"boxes": torch.tensor([[0.0, 0, 30, 30]]), "labels": torch.ones(1)}]
     )
     anchors = torch.tensor([[-1.0, -1, 30, 30], [8, 8, 40, 40], [40, 40, 70, 70], [40, 40, 64, 64]])
-    positive, negative, _ = rpn._label(anchors, batch)
+    _, _, positive, negative = rpn.assign(anchors, [4], batch)
     assert (positive.tolist(), negative.tolist()) == ([[False, True, False, False]], [[False, False, False, True]])
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_the_rpn_s_sparse_pass_has_the_dense_pass_s_gradients(depth, monkeypatch):
-    def densely(convs, features, cells):
-        for conv in convs:
-            features = [conv(feature).relu() for feature in features]
-        rows = torch.cat([feature.flatten(2).mT for feature in features], dim=1)
-        return rows.gather(1, cells[..., None].expand(-1, -1, rows.shape[-1]))
-
-    detector, batch = tiny_detector(rpn={"depth": depth, "samples": 300}, head=None), random_batch()
+def test_the_rpn_s_sparse_pass_has_the_dense_pass_s_gradients(depth):
     results = []
-    for convolve in (rpn_module.convolve_at, densely):
-        monkeypatch.setattr(rpn_module, "convolve_at", convolve)
-        results.append(torch.autograd.grad(sum(detector.loss(batch).values()), list(detector.parameters())))
+    for fast in (True, False):
+        detector = tiny_detector(rpn={"depth": depth, "samples": 300}, head=None, fast=fast)
+        results.append(torch.autograd.grad(sum(detector.loss(random_batch()).values()), list(detector.parameters())))
     torch.testing.assert_close(*results, atol=1e-7, rtol=1e-4)
 
 
@@ -123,8 +114,8 @@ def test_a_warped_crop_has_its_context_and_the_mean_colour_outside_the_image():
     detector = tiny_detector(backbone=SINGLE_MAP, rpn=None, head={"features": "warp", "size": 2, "context": 0.25})
     detector.backbone.forward = lambda crops: [crops]
     image = torch.rand(1, 3, 64, 64)
-    regions = Regions(torch.tensor([[[16.0, 24, 32, 40], [0, 0, 16, 16]]]), torch.ones(1, 2, dtype=torch.bool))
-    inner, corner = detector.region_maps([image], regions)
+    rois = RoIs(torch.tensor([[[16.0, 24, 32, 40], [0, 0, 16, 16]]]), torch.ones(1, 2, dtype=torch.bool))
+    inner, corner = detector.head.pooler([image], rois)
     torch.testing.assert_close(inner, image[0, :, 16:48, 8:40])
     torch.testing.assert_close(corner[:, 8:, 8:], image[0, :, :24, :24])
     assert not corner[:, :7].any()

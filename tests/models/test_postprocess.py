@@ -3,10 +3,8 @@ import math
 import pytest
 import torch
 
-from detlight.models.head import Candidates
-from detlight.models.postprocess import select_detections
-from detlight.models.settings import PostprocessSettings
-from detlight.structures import Batch
+from detlight.models import Postprocessor
+from detlight.structures import Batch, Candidates
 
 # Two boxes of one class with IoU 0.9, in an image that was shrunk to a half in width and a quarter in height.
 CANDIDATES = Candidates(
@@ -18,7 +16,7 @@ BATCH = Batch.from_lists([torch.zeros(3, 32, 32)], [{"original_size": torch.tens
 
 
 def detect(**settings):
-    return select_detections(CANDIDATES, BATCH, PostprocessSettings(**settings)).to_lists()[0]
+    return Postprocessor(**settings)(CANDIDATES, BATCH).to_lists()[0]
 
 
 def test_boxes_and_sigmas_come_back_in_original_pixels():

@@ -2,7 +2,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from detlight.models.sampling import random_keys, sample
+from detlight.models import Assignment, RandomSampler
+from detlight.models.samplers import random_keys
+
+
+def sample(positive, negative, *rest):
+    return RandomSampler()(Assignment(positive.long(), positive.float(), positive, negative), *rest)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -11,7 +11,6 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import detlight
 from detlight.errors import UserError
-from detlight.models import rpn, sampling
 from detlight.structures import Batch
 from tests.models.tiny import random_lists
 
@@ -67,13 +66,11 @@ def test_same_detections(name):
 class Replay:
     """Stands in for torchvision's sampler, and gives it our draws."""
 
-    def __init__(self, monkeypatch):
-        monkeypatch.setattr(rpn, "sample", self.record)
+    def __init__(self, sampler):
+        sampler.register_forward_hook(self.record)
 
-    def record(self, positive, negative, *rest):
-        self.positive, self.negative = positive, negative
-        self.samples = sampling.sample(positive, negative, *rest)
-        return self.samples
+    def record(self, sampler, inputs, samples):
+        self.positive, self.negative, self.samples = inputs[0].positive, inputs[0].negative, samples
 
     def __call__(self, labels):
         positives, negatives = [], []
@@ -95,7 +92,7 @@ def test_same_losses_and_gradients(name, counts, monkeypatch):
     detector = detlight.from_torchvision(peer)
     images, targets = random_lists(SIZES, counts)
     # The RPNs share our draw of anchors. The heads have fewer proposals than their quota, and so both take them all.
-    peer.rpn.fg_bg_sampler, sampler = Replay(monkeypatch), peer.rpn.fg_bg_sampler
+    peer.rpn.fg_bg_sampler, sampler = Replay(detector.rpn.sampler), peer.rpn.fg_bg_sampler
     ours = detector.loss(Batch.from_lists(images, targets))
     expected = peer(images, targets)
     assert {term: ours[term].item() for term in TERMS} == pytest.approx(

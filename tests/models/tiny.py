@@ -2,8 +2,8 @@
 
 import torch
 
-from detlight.models.detector import Detector
-from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
+from detlight.models import Detector
+from detlight.models.fast import accelerate
 from detlight.structures import Batch
 
 BACKBONE = {"name": "test_resnet", "pretrained": False, "strides": (8, 16), "fpn_channels": 16, "frozen_norm": True}
@@ -11,16 +11,12 @@ RPN = {"anchor_sizes": ((16,), (32,), (64,)), "samples": 32, "train_proposals": 
 HEAD = {"size": 3, "hidden": (32,), "samples": 16, "canonical_side": 40}
 
 
-def tiny_detector(backbone=(), rpn=(), head=(), classes="abc", **postprocess):
+def tiny_detector(backbone=(), rpn=(), head=(), classes="abc", fast=True, **postprocess):
     """Each part takes changes to its settings, or None to leave it out."""
     torch.manual_seed(0)
-    return Detector(
-        list(classes),
-        BackboneSettings(**BACKBONE | dict(backbone)),
-        None if rpn is None else RPNSettings(**RPN | dict(rpn)),
-        None if head is None else HeadSettings(**HEAD | dict(head)),
-        PostprocessSettings(**postprocess),
-    )
+    rpn, head = None if rpn is None else RPN | dict(rpn), None if head is None else HEAD | dict(head)
+    detector = Detector(list(classes), BACKBONE | dict(backbone), rpn, head, postprocess)
+    return accelerate(detector) if fast else detector
 
 
 def random_boxes(count, height, width):

@@ -5,8 +5,7 @@ from sklearn.svm import LinearSVC
 
 from detlight.errors import UserError
 from detlight.geometry import paired_iou
-from detlight.models.rpn import Regions
-from detlight.structures import Batch
+from detlight.structures import Batch, RoIs
 from detlight.training import linear_stages
 from tests.models.tiny import random_boxes, tiny_detector
 
@@ -42,8 +41,8 @@ def test_svms_name_the_class_and_ridge_tightens_the_box():
     linear_stages.fit_box_ridge(detector, batches)
     for label in (1, 2):
         batch = coloured_square(label)
-        near = Regions(batch.proposals[:, :40], batch.proposals_valid[:, :40])
-        scores, boxes, _ = detector.head.candidates(detector.region_maps(detector.features(batch), near), near, True)
+        near = RoIs(batch.proposals[:, :40], batch.proposals_valid[:, :40])
+        scores, boxes, _ = detector.head.candidates(detector.features(batch), near, batch)
         assert (scores.argmax(-1) == label - 1).all()
         assert scores[..., 2].max() < 1e-6  # the class without examples
         before, after = (paired_iou(each, batch.boxes[0, 0]).mean() for each in (near.boxes, boxes[:, :, label - 1]))

@@ -1,6 +1,6 @@
-"""Running convolutions at a few cells of a pyramid instead of at all of them.
+"""The RPN's convolutions at a few cells of the pyramid instead of at all of them.
 
-The RPN's loss reads a few hundred of some 200,000 anchors. Recomputing just those gives the same gradients as a dense
+The RPN's loss reads a few hundred of some 200,000 anchors. Computing just those gives the same gradients as a dense
 backward pass, for almost no work.
 """
 
@@ -10,16 +10,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
+from detlight.models.fast.layers import FastConv2d, is_padded_3x3, is_unchanged
+from detlight.models.rpn import RPN
 from detlight.ops import pyramid_roi_align
 
 
-def convolve_at(convs: Sequence[nn.Conv2d], features: list[Tensor], cells: Tensor) -> Tensor:
-    """Padded 3x3 `convs`, each with a ReLU, at [B, S] `cells` counted through all levels; gives [B, S, C]."""
-    windows, inside = _windows(features, cells, radius=len(convs))
-    for conv in convs:
-        windows = conv2d(windows * inside, conv.weight, conv.bias).relu()
-        inside = inside[..., 1:-1, 1:-1]
-    return windows.reshape(*cells.shape, -1)
+class _SparseRPN(RPN):
+    def hidden_at(self, features: list[Tensor], cells: Tensor) -> Tensor:
+        if not (is_unchanged(self, _SparseRPN) and is_unchanged(self.convs, nn.Sequential) and _are_local(self.convs)):
+            return super().hidden_at(features, cells)
+        windows, inside = _windows(features, cells, radius=sum([isinstance(each, nn.Conv2d) for each in self.convs]))
+        for layer in self.convs:
+            if isinstance(layer, nn.Conv2d):
+                windows, inside = conv2d(windows * inside, layer.weight, layer.bias), inside[..., 1:-1, 1:-1]
+            else:
+                windows = layer(windows)
+        return windows.reshape(*cells.shape, -1)
+
+
+def train_sparsely(rpn: nn.Module) -> None:
+    """A subclass is left alone, since its forward pass may be another."""
+    if type(rpn) is RPN:
+        rpn.__class__ = _SparseRPN
+
+
+def _are_local(layers: nn.Sequential) -> bool:
+    """Whether a window around a cell is all that the layers need, and the short cut knows what they do with it."""
+    return all(
+        is_unchanged(each, nn.ReLU) or (is_unchanged(each, FastConv2d) and is_padded_3x3(each)) for each in layers
+    )
 
 
 def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:
@@ -27,7 +46,7 @@ def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor
     images = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
     level, y, x, height, width = _locate(cells.flatten(), (feature.shape[-2:] for feature in features))
     rois = torch.stack([images, x - radius, y - radius, x + radius + 1, y + radius + 1], dim=1).float()
-    # With one sample a bin and one bin a cell, RoIAlign copies cells exactly, from all levels in one call.
+    # With one sample per bin and one bin per cell, RoIAlign copies cells exactly, from all levels in one call.
     windows = pyramid_roi_align(features, rois, level, [1.0] * len(features), 2 * radius + 1, 1, True)
     steps = torch.arange(-radius, radius + 1, device=cells.device)
     ys, xs = y[:, None] + steps, x[:, None] + steps
