@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import detlight
-from detlight.config.files import read_config
+from detlight.config.files import read_yaml
 from detlight.data.sources import align_classes, read_data
 from detlight.inference.datasets import detect_data_set
 from detlight.metrics.scoring import score
@@ -21,7 +21,7 @@ SWITCHES = ({}, {"box_regression": False}, {"svd": (64, 64)})
 def measure(run: Path, switches: dict[str, object]) -> tuple[float, float]:
     """AP on the run's validation data, and seconds from an image file to its boxes, with any selective search."""
     predictor = detlight.load(run / "checkpoints/last.ckpt", **switches)
-    annotations = align_classes(read_data(read_config([run / "config.yaml"])["data"]["val"]), predictor.classes)
+    annotations = align_classes(read_data(read_yaml(run / "config.yaml")["data"]["val"]), predictor.classes)
     ap = score(annotations, detect_data_set(predictor, annotations)).summary["AP"]
     files = annotations.files[:TIMED_IMAGES].tolist()
     predictor(files[0])

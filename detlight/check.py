@@ -10,21 +10,20 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from detlight.annotations import Annotations
 from detlight.command import command_parser, run
-from detlight.config.files import Config, read_config
+from detlight.config.build import build
+from detlight.config.files import Config, find_config, read_layers
 from detlight.data.images import load_image
-from detlight.data.settings import Augmentation, ImageSize, Rotation
+from detlight.data.settings import ImageSize
 from detlight.data.sources import FORMS, align_classes, inspect_data
 from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
-from detlight.errors import UserError, did_you_mean
+from detlight.errors import UserError
 from detlight.reports.contact_sheet import Picture, contact_sheet, is_contact_sheet
 from detlight.reports.drawing import save_image
 from detlight.reports.suspect_labels import print_suspects
@@ -47,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", default="runs/check", metavar="DIR", help="for the pictures (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     arguments = parser.parse_args(argv)
-    config = read_config(arguments.config) if arguments.config else None
-    sources = {} if arguments.data else dict(_section(config, "data"))
+    config = _read_config(arguments.config) if arguments.config else None
+    sources = dict(config["data"]) if config and not arguments.data else {}
     sources |= {key: value for key, value in (vars(arguments) | {"train": arguments.data}).items() if value}
 
     if arguments.checkpoint:
@@ -72,12 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]:
     """`sources` has the keys of a config's `data` section: train, and optionally val, images and val_images."""
     outputs = Outputs(sheet.parent, "check", recognize=is_contact_sheet).check([sheet])
-    size = _settings(ImageSize, config, "data.size")
-    _settings(Rotation, config, "data.augmentation.rotation")
-    augmentation = _settings(Augmentation, config, "data.augmentation")
-    if _is_switched_off(config, "data", "augmentation"):
-        augmentation = Augmentation(horizontal_flip=0)
-
     train, decoded, problems = _inspect(sources.get("train") or [], sources.get("images"))
     report = {"version": VERSION, **describe(train)}
     if sources.get("val"):
@@ -89,10 +82,13 @@ def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]
             align_classes(val, train.classes)
         except UserError as error:
             problems.append(str(error))
-    if config is not None and not _is_switched_off(config, "model", "rpn"):
-        report["anchors"] = _match_anchors(train, size, config)
+    if config is not None and (rpn := config["model"]["rpn"]) is not None:
+        from detlight.reports.anchor_coverage import anchor_coverage
+
+        size = build(ImageSize, config["data"]["size"], "data.size")
+        report["anchors"] = anchor_coverage(train, size, config["model"]["backbone"]["strides"], rpn)
     if sound := np.random.default_rng(0).permutation(list(decoded.digests))[:PICTURES].tolist():
-        pictures = _plain(train, sound) if config is None else _augmented(train, sound, size, augmentation)
+        pictures = _plain(train, sound) if config is None else _augmented(train, sound, config)
         with outputs.writing():
             save_image(sheet, contact_sheet(pictures))
         report["contact_sheet"] = str(sheet)
@@ -105,37 +101,12 @@ def _inspect(data: str | list[str], images: str | None) -> tuple[Annotations, De
     return annotations, decoded, problems + decoded.problems
 
 
-def _section(config: Config | None, key: str) -> Config:
-    section = config or {}
-    for name in key.split("."):
-        if not isinstance(section := section.get(name) or {}, dict):
-            raise UserError(f"{key}: expected keys under {name}, not {section!r}")
-    return section
+def _read_config(files: list[str]) -> Config:
+    """As `fit` reads it. Of a staged run, this is the first stage."""
+    from detlight.training.fits import resolve
 
-
-def _is_switched_off(config: Config | None, key: str, name: str) -> bool:
-    return _section(config, key).get(name, {}) is None
-
-
-def _settings(kind: Any, config: Config | None, key: str, skip: str = "") -> Any:
-    given, known = _section(config, key), [field.name for field in fields(kind)]
-    for name in given:
-        if name not in known:
-            raise UserError(f"{key}.{name}: no such key.{did_you_mean(name, known)}")
-    try:
-        return msgspec.convert({name: value for name, value in given.items() if name != skip}, kind)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{key}: {error}") from None
-
-
-def _match_anchors(train: Annotations, size: ImageSize, config: Config) -> dict[str, float]:
-    from detlight.config.schema import Schema
-    from detlight.models import RPN, Backbone
-    from detlight.reports.anchor_coverage import anchor_coverage
-
-    strides = Schema().resolve(Backbone, [_section(config, "model.backbone")], "model.backbone")["strides"]
-    rpn = Schema().resolve(RPN, [_section(config, "model.rpn") | {"box_loss": None}], "model.rpn")
-    return anchor_coverage(train, size, strides, rpn)
+    sys.path += [str(find_config(file).parent) for file in files]
+    return next(iter(resolve(read_layers(files), check_paths=False).values())).config
 
 
 def _plain(train: Annotations, indices: list[int]) -> list[Picture]:
@@ -143,10 +114,10 @@ def _plain(train: Annotations, indices: list[int]) -> list[Picture]:
     return [Picture(load_image(train, i), train.boxes[train.rows(i)], names[train.rows(i)].tolist()) for i in indices]
 
 
-def _augmented(train: Annotations, indices: list[int], size: ImageSize, augmentation: Augmentation) -> list[Picture]:
-    from detlight.data.dataset import DetectionDataset
+def _augmented(train: Annotations, indices: list[int], config: Config) -> list[Picture]:
+    from detlight.training.datamodule import DetectionData
 
-    dataset, pictures = DetectionDataset(train, size, augmentation), []
+    dataset, pictures = build(DetectionData, config["data"], "data").training_set(train), []
     for epoch in range(PICTURES):  # a small data set shows each image in several ways
         image, target = dataset[epoch, indices[epoch % len(indices)]]
         names = [train.classes[label - 1] for label in target["labels"].tolist()]

@@ -45,6 +45,11 @@ def tune_process() -> None:
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
+def print_error(error: Exception) -> None:
+    # A loader's worker puts its traceback in front of the message.
+    print(f"error: {str(error).strip().rpartition('UserError: ')[2]}", file=sys.stderr)
+
+
 def run(main: Callable[[], int | None]) -> None:
     """Exit with `main`'s status, or with status 2 and one line if the user's input or files are at fault."""
     # Importing torch makes a million objects that never die, and each full collection would walk them all again.
@@ -57,9 +62,7 @@ def run(main: Callable[[], int | None]) -> None:
     try:
         sys.exit(main())
     except (UserError, OSError) as error:
-        # A loader's worker puts its traceback in front of the message.
-        message = str(error).strip().rpartition("UserError: ")[2]
-        print(f"error: {message}", file=sys.stderr)
+        print_error(error)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.excepthook = lambda *_: (

@@ -1,19 +1,10 @@
 """Print versions and back ends, and check each op on each device."""
 
 import platform
-from importlib import metadata
 
 from detlight.command import command_parser, run
 from detlight.native import load_kernels
-
-PACKAGES = ("detlight", "torch", "torchvision", "timm", "lightning", "albumentations", "numpy", "wandb")
-
-
-def version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+from detlight.runs.record import PACKAGES, package_version
 
 
 def show(name: str, value: object) -> None:
@@ -23,8 +14,8 @@ def show(name: str, value: object) -> None:
 def main(argv: list[str] | None = None) -> int:
     command_parser("doctor", __doc__).parse_args(argv)
     show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for package in PACKAGES:
-        show(package, version(package))
+    for package in (*PACKAGES, "wandb"):
+        show(package, package_version(package) or "not installed")
 
     import torch
 

@@ -18,14 +18,15 @@ The keys used most (--print_config lists them all):
   --seed_everything N
   --trainer.max_epochs N    and --trainer.devices, --trainer.precision and Lightning's other options
 
-Exit status: 0 finished, 2 an error, 75 stopped by a signal and ready to resume.
+Exit status: 0 finished, 2 an error, 75 stopped by a signal or by trainer.max_time and ready to resume,
+130 stopped from W&B.
 """
 
 import sys
 from collections.abc import Sequence
 
 from detlight.command import command_parser, run
-from detlight.config.files import find_config, read_config, to_yaml
+from detlight.config.files import find_config, read_layers, to_yaml
 from detlight.runs import signals
 
 
@@ -34,18 +35,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-c", "--config", action="append", default=[], metavar="FILE", help="later files win")
     parser.add_argument("--print_config", action="store_true", help="print every key with its value, and stop")
     arguments, flags = parser.parse_known_args(argv)
-    config = read_config(arguments.config, flags)
+    layers = read_layers(arguments.config, flags)
     files = [find_config(file) for file in arguments.config]
-    sys.path += [str(file.parent) for file in files]  # a loss of the user's own may lie beside the config
+    sys.path += [str(file.parent) for file in files]  # a class of the user's own may lie beside the config
 
     with signals.handled():
-        from detlight.training.experiment import run_experiment
-        from detlight.training.stages import resolve
+        from detlight.training import experiment, fits, ranks, stages
 
         if arguments.print_config:
-            print(to_yaml(resolve(config, check_paths=False)), end="")
+            resolved = fits.resolve(layers, check_paths=False)
+            print(to_yaml(stages.join_stages({name: each.config for name, each in resolved.items()})), end="")
             return 0
-        return run_experiment(config, name=files[-1].stem if files else "run")
+        with ranks.leaving_at_once():
+            try:
+                experiment.carry_out(*experiment.plan(layers, files[-1].stem if files else "run"))
+            except signals.Stopped as stop:
+                return ranks.exit_status(stop.status)
+            except ranks.SharedError:
+                if ranks.rank() == 0:
+                    raise
+                return ranks.exit_status(2)
+    return 0
 
 
 if __name__ == "__main__":

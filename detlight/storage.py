@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -156,7 +157,11 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         file.write(text.encode())
 
 
-def free_path(stem: str, suffix: str = "") -> Path:
+def write_json(path: str | os.PathLike[str], content: object) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def free_path(stem: str, suffix: str = "", separator: str = "") -> Path:
     """The first of stem, stem1, stem2 and so on that is not in use."""
-    paths = (Path(f"{stem}{number or ''}{suffix}") for number in itertools.count())
+    paths = (Path(f"{stem}{separator}{number}{suffix}" if number else stem + suffix) for number in itertools.count())
     return next(path for path in paths if not path.exists())

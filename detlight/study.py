@@ -15,11 +15,14 @@ Exit status: 0 finished, 1 some run failed, 2 an error, 75 stopped by a signal a
 import sys
 from collections.abc import Sequence
 
+from filelock import FileLock
+
 from detlight.command import command_parser, run
 from detlight.errors import UserError
 from detlight.runs import signals
+from detlight.runs.folder import LOCK
 from detlight.studies.launch import gpu_shares, run_tasks, survey
-from detlight.studies.plan import read_study
+from detlight.studies.plan import read_manifest, read_study
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,24 +42,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UserError(f"--task {arguments.task}: this study's tasks are 0 to {len(tasks) - 1}")
 
     with signals.handled():
+        study.guard()
         found = survey(study)
         if arguments.list:
-            for number, (task, done) in enumerate(zip(tasks, found.done, strict=True)):
-                print(f"{number:3}  {'done ' if done else 'to do'}  {task}")
+            for number, task in enumerate(found.tasks):
+                print(f"{number:3}  {'done ' if task.done else 'to do'}  {task}")
             return 0
-        study.write_manifest()
-        left = [
-            task for number, task in enumerate(tasks) if not found.done[number] and arguments.task in (None, number)
-        ]
-        print(f"{sum(found.done)} of {len(tasks)} runs are done already in {study.folder}", flush=True)
+        with FileLock(study.folder / LOCK):
+            if read_manifest(study.folder).get("auto", found.auto) != found.auto:  # another job of an array was first
+                found = survey(study)
+            study.write_manifest(found)
+        left = [task for number, task in enumerate(found.tasks) if not task.done and arguments.task in (None, number)]
+        print(
+            f"{sum(task.done for task in found.tasks)} of {len(tasks)} runs are done already in {study.folder}",
+            flush=True,
+        )
         outcome = run_tasks(study, left, gpu_shares(found, arguments.jobs))
         if outcome.stopped:
             print("Stopped. To go on, run the same command again.")
-            return signals.UNFINISHED
+            return outcome.stopped
         from detlight.studies.reporting import compare_study
 
         try:
-            if arguments.task is None or all(survey(study).done):  # of an array's jobs, the last one compares
+            if arguments.task is None or all(task.done for task in survey(study).tasks):  # an array's last job
                 print()
                 compare_study(study.folder)
         except UserError as error:

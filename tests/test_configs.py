@@ -1,6 +1,7 @@
 """Every shipped config, shrunk and without downloads, goes through `fit` and then predicts."""
 
 import json
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import detlight
 from detlight import fit
-from detlight.config.files import read_config
+from detlight.config.files import merge, read_layers, tidy
 
 CONFIGS = sorted(str(path) for path in Path("configs").rglob("*.yaml") if "studies" not in path.parts)
 VGG_KEPT = "configs/voc/faster_rcnn.yaml"  # the others share its backbone, which is slow to build
@@ -16,7 +17,7 @@ VGG_KEPT = "configs/voc/faster_rcnn.yaml"  # the others share its backbone, whic
 
 def shrunk(file):
     """Flags that keep the kind of model, its losses and its stages."""
-    config = read_config([file])
+    config = reduce(merge, map(tidy, read_layers([file])))
     flags = {
         "data.train": "scenes:count=2,seed=0,size=64",
         "data.val": "scenes:count=1,seed=1,size=64",

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
-from detlight.config.classes import Choice, arguments_of, base_of, find_class, is_choice, options_of
+from detlight.config.classes import Choice, arguments_of, base_of, find_class, is_choice, is_library, options_of
 from detlight.config.schema import LISTS, UNCHECKED, Schema
+from detlight.errors import UserError
 
 T = TypeVar("T")
 
@@ -23,7 +24,12 @@ def _construct(base: type[T], resolved: Mapping[str, Any], key: str, context: Ma
     kind, unchecked = find_class(given.pop("class_path", base), base, key), given.pop(UNCHECKED, {})
     known = arguments_of(kind)
     arguments = {name: _argument(known[name].hint, value, f"{key}.{name}") for name, value in given.items()}
-    return kind(**arguments | unchecked | {name: value for name, value in context.items() if name in known})
+    try:
+        return kind(**arguments | unchecked | {name: value for name, value in context.items() if name in known})
+    except Exception as error:
+        if not is_library(kind):  # for a user's own class, the traceback helps
+            raise
+        raise UserError(f"{key}: {' '.join(str(error).split())}") from error
 
 
 def _argument(hint: Any, value: Any, key: str) -> Any:

@@ -26,6 +26,11 @@ UNBUILT = "unbuilt"
 REQUIRED = inspect.Parameter.empty
 # A subclass of T, its name, or a mapping of `class_path` and arguments. Its owner passes it to `build`.
 Choice = Annotated[type[T] | str | Mapping[str, Any], UNBUILT]
+# The `context` of base classes that are not ours to give an attribute.
+FOREIGN_CONTEXT = {
+    "torch.optim.Optimizer": ("params", "lr", "momentum", "weight_decay"),
+    "torch.optim.lr_scheduler.LRScheduler": ("optimizer", "total_steps"),
+}
 
 
 class Argument(NamedTuple):
@@ -51,9 +56,18 @@ def arguments_of(kind: Any) -> dict[str, Argument]:
             if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 untyped = each.annotation is REQUIRED or isinstance(each.annotation, str)
                 found.setdefault(each.name, Argument(Any if untyped else each.annotation, each.default))
-        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+        if is_library(ancestor) or all(each.kind is not each.VAR_KEYWORD for each in parameters):
             break
     return found
+
+
+def is_library(kind: type) -> bool:
+    """These pass their **kwargs to other things than their base class."""
+    return kind.__module__.startswith(("torch.", "lightning."))
+
+
+def context_of(base: type) -> tuple[str, ...]:
+    return getattr(base, "context", None) or FOREIGN_CONTEXT.get(path_of(base), ())
 
 
 def options_of(hint: Any) -> tuple[Any, ...]:

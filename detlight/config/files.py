@@ -1,4 +1,4 @@
-"""Config files and command-line flags, merged into one plain dictionary. Nothing here imports torch."""
+"""Config files and command-line flags, read as layers of plain settings. `schema` merges the layers."""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -14,9 +14,6 @@ Config = dict[str, Any]
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIPPED_IN = (_PACKAGE, _PACKAGE.parent)  # a wheel, a checkout
-_CLASS_NAME = re.compile(r"(\w+\.)*[A-Z]\w*")
-# Here 1e-4 or 007 may be a name.
-_TEXT_FLAGS = re.compile(r"run_dir|wandb\.(project|entity|group|name)|data\.(train|val|images|val_images)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -55,18 +52,20 @@ class Flag:
         return value if isinstance(value, int | float) else self.text
 
 
-def read_config(files: Sequence[str | Path], overrides: Sequence[str] | Mapping[str, Any] = ()) -> Config:
-    """Merge `files` in order, each on top of those that it `extends`, and then the overrides.
+def read_layers(
+    sources: Sequence[str | Path | Mapping[str, Any]], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> list[Config]:
+    """Each of `sources`, a file or a mapping, after the files that it `extends`; and then the overrides.
 
-    Overrides are flags, `["--trainer.max_epochs", "3"]`, or a mapping whose keys may be dotted.
+    Overrides are flags, `["--trainer.max_epochs", "3"]`, or a mapping. Any key may be dotted.
     """
-    config: Config = {}
-    for file in files:
-        for layer in _layers(find_config(file), ()):
-            config = merge(config, layer)
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else parse_flags(overrides):
-        config = merge(config, tidy({key: value}))
-    return config
+    layers = [layer for source in sources for layer in _layers(source, Path(), ())]
+    pairs = overrides.items() if isinstance(overrides, Mapping) else parse_flags(overrides)
+    return [*layers, *({key: expand_home(value)} for key, value in pairs)]
+
+
+def read_yaml(path: Path) -> Any:
+    return expand_home(parse_yaml(path.read_bytes(), str(path)))
 
 
 def to_yaml(config: Mapping[str, Any]) -> str:
@@ -100,84 +99,63 @@ def parse_flags(flags: Sequence[str]) -> list[tuple[str, Any]]:
 
 
 def merge(base: Any, overlay: Any) -> Any:
-    """`overlay` on top of `base`: mappings key by key, anything else as a whole.
-
-    Naming another class drops the arguments of the one before. `stages` can be addressed by name.
-    """
-    if (old := _class_choice(base)) and (isinstance(overlay, dict) or _class_choice(overlay)):
-        new = as_class_choice(overlay)
-        old_path, new_path = str(old["class_path"]), str(new.get("class_path", old["class_path"]))
-        if not (f".{old_path}".endswith(f".{new_path}") or new_path.endswith(f".{old_path}")):
-            return overlay
-        arguments = merge(old["init_args"], new["init_args"])
-        path = max(old_path, new_path, key=len)
-        return {"class_path": path, "init_args": arguments} if arguments else path
-    if not (isinstance(base, dict) and isinstance(overlay, dict)):
+    """`overlay` on top of `base`: mappings key by key, anything else as a whole. For data that names no class."""
+    if not (isinstance(base, Mapping) and isinstance(overlay, Mapping)):
         return overlay
-    merged = dict(base)
-    for key, value in overlay.items():
-        merged[key] = (_merge_stages if key == "stages" else merge)(base.get(key), value)
-    return merged
+    return {**base, **{key: merge(base.get(key), value) for key, value in overlay.items()}}
 
 
-def as_class_choice(value: str | Mapping[str, Any]) -> Config:
-    """The long form, `class_path` and `init_args`, of a class name or of one with its arguments beside it."""
-    if isinstance(value, str):
-        return {"class_path": value, "init_args": {}}
-    nested = value.get("init_args") or {}
-    if not isinstance(nested, dict):
-        raise UserError(f"init_args must be a mapping of argument names to values, not {nested!r}")
-    beside = {key: item for key, item in value.items() if key not in ("class_path", "init_args")}
-    named = {"class_path": value["class_path"]} if "class_path" in value else {}
-    return named | {"init_args": merge(nested, beside)}
+def tidy(value: Any) -> Any:
+    """With dotted keys nested, and flags read as YAML."""
+    if isinstance(value, Flag):
+        return value.parsed()
+    if not isinstance(value, Mapping):
+        return value
+    nested: Config = {}
+    for key, item in value.items():
+        first, _, rest = key.partition(".") if isinstance(key, str) else (key, "", "")
+        nested = merge(nested, {first: tidy({rest: item} if rest else item)})
+    return nested
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
-    """The same settings under dotted keys."""
-    flat = {}
+    """The same settings under dotted keys. The classes in a list are numbered."""
+    flat: Config = {}
     for key, value in config.items():
-        if key == "stages" and value:
-            flat[f"{prefix}stages"] = [stage["name"] for stage in value]
-            value = {stage["name"]: stage for stage in value}
+        if isinstance(value, list) and value and all(isinstance(item, dict) and "class_path" in item for item in value):
+            value = dict(enumerate(value))
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
 
 
-def differing_keys(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each dotted key on which two configs disagree, with both values."""
-    one, other = flatten(first), flatten(second)
-    return {key: (one.get(key), other.get(key)) for key in one | other if one.get(key) != other.get(key)}
+def expand_home(value: Any) -> Any:
+    """With each leading `~/` replaced by the home folder."""
+    if isinstance(value, list):
+        return [expand_home(item) for item in value]
+    if isinstance(value, dict):
+        return {key: expand_home(item) for key, item in value.items()}
+    return str(Path(value).expanduser()) if isinstance(value, str) and value.startswith("~/") else value
 
 
-def _class_choice(value: Any) -> Config | None:
-    named = (
-        _CLASS_NAME.fullmatch(value) if isinstance(value, str) else isinstance(value, dict) and "class_path" in value
-    )
-    return as_class_choice(value) if named else None
-
-
-def _merge_stages(stages: Any, overlay: Any) -> Any:
-    if not (isinstance(stages, list) and isinstance(overlay, dict)):
-        return overlay
-    names = [str(stage.get("name")) if isinstance(stage, dict) else "" for stage in stages]
-    for name in overlay:
-        if name not in names:
-            raise UserError(f"stages.{name}: there is no stage of that name.{did_you_mean(name, names)}")
-    return [merge(stage, overlay.get(name, {})) for name, stage in zip(names, stages, strict=True)]
-
-
-def _layers(path: Path, extended_by: tuple[Path, ...]) -> Iterator[Config]:
-    """What `path` extends, depth first, and then its own keys."""
-    if path in extended_by:
-        raise UserError(f"{path} extends itself: {' -> '.join(file.name for file in (*extended_by, path))}")
-    content = parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path}: expected lines of `key: value`")
-    layer = tidy(content or {})
-    parents = layer.pop("extends", None) or []
-    for parent in parents if isinstance(parents, list) else [parents]:
-        yield from _layers(find_config(str(parent), path.parent), (*extended_by, path))
+def _layers(source: str | Path | Mapping[str, Any], beside: Path, extended_by: tuple[Path, ...]) -> Iterator[Config]:
+    """What `source` extends, depth first, and then its own keys."""
+    if isinstance(source, Mapping):
+        layer = expand_home(dict(source))
+    else:
+        path = find_config(source, beside)
+        if path in extended_by:
+            raise UserError(f"{path} extends itself: {' -> '.join(file.name for file in (*extended_by, path))}")
+        if not isinstance(layer := read_yaml(path) or {}, dict):
+            raise UserError(f"{path}: expected lines of `key: value`")
+        beside, extended_by = path.parent, (*extended_by, path)
+    for parent in listed(layer.pop("extends", None)):
+        yield from _layers(str(parent), beside, extended_by)
     yield layer
+
+
+def listed(value: Any) -> list[Any]:
+    """For keys that take one value, a list or null."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
@@ -193,26 +171,4 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 
 def _flag_value(key: str, text: str) -> Any:
-    if text.startswith(("[", "{")) or text == "null":
-        return parse_yaml(text, f"--{key}")
-    if _TEXT_FLAGS.fullmatch(key):
-        return text
-    value = parse_yaml(text, f"--{key}") if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
-    return value if isinstance(value, int | float) else text
-
-
-def tidy(value: Any) -> Any:
-    """Dotted keys nested, and `~` replaced by the home folder."""
-    if isinstance(value, list):
-        return [tidy(item) for item in value]
-    if isinstance(value, str) and value.startswith("~/"):
-        return str(Path(value).expanduser())
-    if not isinstance(value, dict):
-        return value
-    nest: Config = {}
-    for key, item in value.items():
-        nested = tidy(item)
-        for part in reversed(str(key).split(".")):
-            nested = {part: nested}
-        nest = merge(nest, nested)
-    return nest
+    return parse_yaml(text, f"--{key}") if text.startswith(("[", "{")) or text == "null" else Flag(expand_home(text))

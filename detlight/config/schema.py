@@ -14,7 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from detlight.config.classes import REQUIRED, arguments_of, base_of, find_class, options_of, path_of
+from detlight.config.classes import REQUIRED, arguments_of, base_of, context_of, find_class, options_of, path_of
 from detlight.config.files import Config, Flag, merge, tidy
 from detlight.errors import UserError, did_you_mean
 
@@ -73,7 +73,7 @@ class Schema:
         if inspect.isabstract(kind):
             raise UserError(f"{key}: name a class, as in {{class_path: my_file.MyClass}}; {path_of(kind)} is abstract")
 
-        known = {name: each for name, each in arguments_of(kind).items() if name not in getattr(base, "context", ())}
+        known = {name: each for name, each in arguments_of(kind).items() if name not in context_of(base)}
         said = defaultdict(list)
         for name, value in given:
             if name not in known and name != UNCHECKED:
@@ -86,7 +86,7 @@ class Schema:
         for name, (hint, fallback) in known.items():
             fallback = next((own[name] for own in placed if name in own), fallback)
             # A default that no file could hold, such as a function, is left to the class.
-            if name in said or fallback is REQUIRED or _is_data(fallback) or any(map(base_of, options_of(hint))):
+            if name in said or fallback is REQUIRED or _is_data(fallback) or _is_part(fallback, hint):
                 resolved[name] = self.resolve(hint, said.get(name, []), f"{key}.{name}".lstrip("."), fallback)
         return resolved | {name: tidy(said[name][-1]) for name in said.keys() & {UNCHECKED}}
 
@@ -125,6 +125,11 @@ def _is_data(value: Any) -> bool:
     return value is None or type(value) in (str, int, float, bool)
 
 
+def _is_part(default: Any, hint: Any) -> bool:
+    """Whether this default is a class that the key takes, or an object that can be described by its arguments."""
+    return any(map(base_of, options_of(hint))) and (inspect.isclass(default) or bool(arguments_of(type(default))))
+
+
 def _is_object(value: Any) -> bool:
     return value is not REQUIRED and (isinstance(value, Mapping) or not _is_data(value))
 
@@ -132,6 +137,8 @@ def _is_object(value: Any) -> bool:
 def _typed(value: Any, options: Sequence[Any]) -> Any:
     """Where only text fits, `1e-4` and `007` are names."""
     only_text = str in options and not {int, float, bool} & set(options)
+    if bool in options and isinstance(value, str) and value in ("True", "False"):  # as release 0.1.0 wrote them
+        return value == "True"
     if isinstance(value, Flag):
         return value.text if only_text else value.parsed()
     return str(value) if only_text and type(value) in (int, float) else value

@@ -4,9 +4,12 @@ import csv
 import io
 import os
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from detlight.data.files import read_text
+from detlight.errors import UserError
 from detlight.storage import write_text
 
 Row = dict[str, float]
@@ -30,11 +33,20 @@ class MetricsFile:
 
 def read_rows(path: Path) -> list[Row]:
     """The rows without their empty cells, and without a last line that a crash cut short."""
-    lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
-    return [
-        {name: int(cell) if cell.isdigit() else float(cell) for name, cell in row.items() if cell}
-        for row in csv.DictReader(lines)
-    ]
+    lines = read_text(path).split("\n")[:-1] if path.exists() else []
+    # In many countries, a spreadsheet saves it with semicolons and decimal commas.
+    reader = csv.DictReader(lines, delimiter=max(",;\t", key="".join(lines[:1]).count))
+    try:
+        rows = [{name: _number(name, cell) for name, cell in row.items() if cell} for row in reader]
+        return sorted(filter(None, rows), key=itemgetter("step"))
+    except (ValueError, KeyError, AttributeError, csv.Error):
+        raise UserError(
+            f"{path} is no longer a table of numbers with a column `step`. Restore it, or remove it to go on without."
+        ) from None
+
+
+def _number(name: str, cell: str) -> Any:
+    return cell if name == "stage" else int(cell) if cell.isdigit() else float(cell.replace(",", "."))
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> list[str]:

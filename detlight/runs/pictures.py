@@ -1,15 +1,14 @@
 """A few validation images with the final detections drawn on them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.data.images import load_image
 from detlight.reports.drawing import draw_boxes, save_image
+from detlight.runs.folder import PICTURES, RunFolder
 
-COUNT = 6
 SHOWN_SCORE = 0.5
 UNSURE_SHOWN = 5  # if no score is that high, as after a short run
 
@@ -27,7 +26,7 @@ class Example:
 def choose_examples(annotations: Annotations, table: DetectionTable) -> list[Example]:
     """Evenly spaced images, the same for every run on this data."""
     examples = []
-    for index in np.unique(np.linspace(0, len(annotations) - 1, COUNT).astype(int)).tolist():
+    for index in np.unique(np.linspace(0, len(annotations) - 1, PICTURES).astype(int)).tolist():
         own = np.flatnonzero(table.image_indices == index)  # best first
         shown = own[: int((table.scores[own] >= SHOWN_SCORE).sum()) or UNSURE_SHOWN]
         sigmas = None if table.sigmas is None else table.sigmas[shown]
@@ -36,9 +35,7 @@ def choose_examples(annotations: Annotations, table: DetectionTable) -> list[Exa
     return examples
 
 
-def save_pictures(folder: Path, examples: list[Example]) -> None:
-    folder.mkdir(exist_ok=True)
-    for number, example in enumerate(examples, start=1):
+def save_pictures(folder: RunFolder, examples: list[Example]) -> None:
+    for path, example in zip(folder.picture_files(), examples, strict=False):
         names = [example.classes[index] for index in example.class_indices]
-        drawn = draw_boxes(example.image, example.boxes, names, example.scores, example.sigmas)
-        save_image(folder / f"val_{number}.jpg", drawn)
+        save_image(path, draw_boxes(example.image, example.boxes, names, example.scores, example.sigmas))

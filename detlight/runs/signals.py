@@ -1,26 +1,42 @@
 """Stopping on request. While a run trains, a signal only sets a flag; the ranks act on it together, between steps."""
 
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 UNFINISHED = os.EX_TEMPFAIL  # 75, "try again later"
+CANCELLED = 130  # saved too, but not to be requeued
 
 
 class Stopped(Exception):
     """Every rank has left training at the same step, and that step is saved."""
 
+    def __init__(self, message: str, status: int = UNFINISHED, signal: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.signal = status, signal
+
 
 class StopRequest:
-    """Remembers a signal."""
+    """Remembers a signal, a cancellation, or that the time is up."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.cancelled = False
+        self.deadline = math.inf  # on the monotonic clock
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if number == self.signal == signal.SIGINT:

@@ -14,33 +14,24 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import connection, forkserver
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
 
 from detlight.command import run
 from detlight.errors import UserError
 from detlight.runs import signals
-from detlight.studies.plan import Study, Task
+from detlight.runs.folder import LOG, RunFolder
+from detlight.studies.plan import Study, Survey, Task
 
-LOG = "log.txt"
 _CONTEXT = multiprocessing.get_context("forkserver")
-
-
-@dataclass(frozen=True)
-class Survey:
-    done: list[bool]  # for each task
-    devices: int  # the most that one run uses
-    gpus: int
 
 
 @dataclass(frozen=True)
 class Outcome:
     failures: list[str]  # a line for each
-    stopped: bool
+    stopped: int  # the exit status if runs were cut short, or else 0
 
 
 def survey(study: Study) -> Survey:
-    _CONTEXT.set_forkserver_preload(["detlight.studies.work", "wandb"])
+    _CONTEXT.set_forkserver_preload(["detlight.studies.survey", "wandb"])
     # A scheduler signals every process of a job. The server must outlive that, to report how its children ended.
     with signals.handled(signal.SIG_IGN):  # type: ignore[arg-type]
         forkserver.ensure_running()
@@ -65,7 +56,7 @@ def run_tasks(study: Study, tasks: Sequence[Task], shares: Sequence[str | None])
     waiting, free = list(tasks), list(shares[: len(tasks)])
     jobs = len(free)
     running: dict[BaseProcess, tuple[Task, str | None, float]] = {}
-    failures, stop, cut_short = [], signals.StopRequest(), False
+    failures, stop, status = [], signals.StopRequest(), 0
     with stop.listening():
         while running or (waiting and stop.signal is None):
             while waiting and free and stop.signal is None:
@@ -86,20 +77,21 @@ def run_tasks(study: Study, tasks: Sequence[Task], shares: Sequence[str | None])
                 free.append(share)
                 if process.exitcode == 0:
                     print(f"{task}: finished in {time.monotonic() - since:,.0f} s", flush=True)
-                elif process.exitcode == signals.UNFINISHED or stop.signal is not None:
-                    cut_short = True
+                elif process.exitcode in (signals.UNFINISHED, signals.CANCELLED) or stop.signal is not None:
+                    status = max(
+                        status, process.exitcode if process.exitcode == signals.CANCELLED else signals.UNFINISHED
+                    )
                     print(f"{task}: stopped", flush=True)
                 else:
-                    failures.append(f"{task} failed: {_cause(process.exitcode or 0, task.folder / LOG)}")
+                    failures.append(f"{task} failed: {_cause(process.exitcode or 0, RunFolder(task.folder))}")
                     print(failures[-1], file=sys.stderr, flush=True)
-    return Outcome(failures, cut_short or bool(waiting))
+    return Outcome(failures, status or signals.UNFINISHED * bool(waiting))
 
 
-def _cause(status: int, log: Path) -> str:
+def _cause(status: int, folder: RunFolder) -> str:
     if status < 0:
         return f"killed by signal {-status}{'; did memory run out?' if -status == signal.SIGKILL else ''}"
-    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-    return f"{lines[-1].removeprefix('error: ') if lines else f'status {status}'} (see {log})"
+    return f"{folder.last_words() or f'status {status}'} (see {folder.path / LOG})"
 
 
 def _environment(study: Study) -> dict[str, str]:
@@ -109,29 +101,31 @@ def _environment(study: Study) -> dict[str, str]:
     return kept | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def _enter(environment: dict[str, str]) -> Any:
+def _enter(environment: dict[str, str]) -> None:
     """Make a forked process like one started just now."""
     os.environ.clear()
     os.environ.update(environment)
     sys.path += environment["PYTHONPATH"].split(os.pathsep)
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # for loaders
-    from detlight.studies import work
-
-    return work
 
 
 def _survey(study: Study, environment: dict[str, str]) -> Survey:
-    return _enter(environment).survey(study)
+    from detlight.studies.survey import survey
+
+    _enter(environment)
+    return survey(study)
 
 
 def _carry_out(task: Task, environment: dict[str, str], jobs: int) -> None:
     import torch
 
+    from detlight.studies import work
+
     with (task.folder / LOG).open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    work = _enter(environment)
+    _enter(environment)
     if jobs > 1:
         torch.set_num_threads(max(1, torch.get_num_threads() // jobs))
     threading.Thread(target=_stop_with_parent, daemon=True).start()

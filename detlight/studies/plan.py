@@ -2,31 +2,22 @@
 
 import json
 import math
-import re
-import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from detlight.config.files import Config, find_config, merge, parse_flags, parse_yaml, read_config
+from detlight.config.files import Config, Flag, find_config, listed, parse_flags, read_layers, read_yaml, tidy
 from detlight.errors import UserError, did_you_mean
-from detlight.storage import write_text
+from detlight.runs.identity import Identity
+from detlight.storage import Outputs, write_json
+from detlight.studies.variants import Variant, fit_keys, folder_name, read_variants
 
-VERSION = 1
+VERSION = 2  # 1 lacks only keys that are optional
 MANIFEST, COMPARISON = "study.json", "comparison"
-KEYS = ("base", "common", "seeds", "test_angles", "variants", "run_dir")
-FLAG_KEYS = ("seeds", "test_angles", "run_dir")
-MAX_FOLDER_LENGTH = 60  # characters of up to four bytes each
+FLAG_KEYS = ("seeds", "test_angles", "run_dir", "margin", "metrics")
+KEYS = ("base", "common", "variants", *FLAG_KEYS)
 MAX_JOB_TYPE = 64  # W&B's limit
-
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    config: Config  # of its training, without a seed
-    source: str  # the variant whose checkpoints it tests: itself, if it is trained
-    switches: Config  # keywords for `detlight.load`
 
 
 @dataclass(frozen=True)
@@ -35,22 +26,38 @@ class Task:
 
     variant: str
     seed: int
-    config: Config
+    layers: list[Config]
     folder: Path
     tests: dict[Path, Config]  # the folder and the switches of each test-time variant
     angles: list[float]
+    # What the survey has found:
+    like: Path | None = None  # a trained run of this variant, whose defaults it keeps
+    chosen: dict[str, Config] = field(default_factory=dict)  # by stage, what `auto` comes to in this study
+    identities: dict[str, Identity] = field(default_factory=dict)  # by stage
+    done: bool = False
 
     def __str__(self) -> str:
         return f"{self.variant}, seed {self.seed}"
 
 
 @dataclass(frozen=True)
+class Survey:
+    tasks: list[Task]
+    auto: Config  # for the manifest: the values that the runs agree on, and a digest of what they were chosen from
+    devices: int  # the most that one run uses
+    gpus: int
+
+
+@dataclass(frozen=True)
 class Study:
+    file: Path
     folder: Path
+    base: list[Config]
     variants: list[Variant]  # the first is the baseline
     seeds: list[int]
     angles: list[float]  # without 0, at which every run is tested
-    import_paths: list[str]  # where a user's loss may lie
+    reporting: Config  # the margin and the metrics, if the file gives them
+    import_paths: list[str]  # where a user's classes may lie
 
     def tasks(self) -> list[Task]:
         """Seed by seed, so that a study that is cut short still has pairs to compare."""
@@ -59,25 +66,45 @@ class Study:
 
     def _task(self, variant: Variant, seed: int) -> Task:
         folder = self.folder / run_path(variant.name, seed)
-        group = (variant.config.get("wandb") or {}).get("group") or self.folder.name
-        names = {"group": group, "job_type": variant.name[:MAX_JOB_TYPE], "name": f"{variant.name}, seed {seed}"}
-        config = merge(variant.config, {"seed_everything": seed, "run_dir": str(folder), "wandb": names})
+        names = {"job_type": variant.name[:MAX_JOB_TYPE], "name": f"{variant.name}, seed {seed}"}
+        layers = [*self.base, *variant.layers]
+        group = next(filter(None, (_group_in(layer) for layer in reversed(layers))), self.folder.name)
+        layers.append({"seed_everything": seed, "run_dir": str(folder), "wandb": names | {"group": group}})
         derived = [other for other in self.variants if other.source == variant.name != other.name]
         tests = {self.folder / run_path(other.name, seed): other.switches for other in derived}
-        return Task(variant.name, seed, config, folder, tests, self.angles)
+        return Task(variant.name, seed, layers, folder, tests, self.angles)
 
-    def write_manifest(self) -> None:
+    def guard(self) -> Outputs:
+        outputs = Outputs(self.folder, "study", [self.file], lambda _: bool(read_manifest(self.folder)), "--run_dir")
+        return outputs.check([self.folder / MANIFEST])
+
+    def write_manifest(self, survey: Survey) -> None:
         """Tell `compare` the names, their order and where the runs lie."""
         variants = {each.name: [str(run_path(each.name, seed)) for seed in self.seeds] for each in self.variants}
-        content = {"version": VERSION, "variants": variants, "test_angles": self.angles}
-        write_text(self.folder / MANIFEST, json.dumps(content, indent=2) + "\n")
+        sweeps: Config = {}
+        for each in (variant for variant in self.variants if variant.point):
+            values = list(each.point.values())
+            sweep = sweeps.setdefault(each.family, {"key": ", ".join(each.point), "points": {}})
+            sweep["points"][each.name] = values if len(values) > 1 else values[0]
+        content = {"version": VERSION, "variants": variants, "test_angles": self.angles, "sweeps": sweeps}
+        with self.guard().writing():
+            write_json(self.folder / MANIFEST, content | self.reporting | {"auto": survey.auto})
+
+
+def read_manifest(folder: Path) -> Config:
+    """Empty if the folder has none, or a file of that name that is something else."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version, _ = manifest["version"], manifest["variants"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    if version not in (1, VERSION):
+        raise UserError(f"{folder / MANIFEST} has format version {version}: upgrade detlight to open it")
+    return manifest
 
 
 def run_path(variant: str, seed: int) -> Path:
-    words = "-".join(re.findall(r"\w+", variant))
-    if not words or len(words) > MAX_FOLDER_LENGTH or words.lower() == COMPARISON:
-        words = f"{words[: MAX_FOLDER_LENGTH - 9] or 'variant'}-{zlib.crc32(ascii(variant).encode()):08x}"
-    return Path(words, f"seed-{seed}")
+    return Path(folder_name(variant), f"seed-{seed}")
 
 
 def angle_folder(run: Path, degrees: float) -> Path:
@@ -87,64 +114,36 @@ def angle_folder(run: Path, degrees: float) -> Path:
 def read_study(file: str | Path, flags: Sequence[str] = ()) -> Study:
     """From weakest to strongest: `base`, `common`, the flags, a variant's own keys."""
     path = find_config(file)
-    given = parse_yaml(path.read_bytes(), str(path))
+    given = read_yaml(path)
     if not isinstance(given, dict) or not {"base", "variants"} & given.keys():
         raise UserError(f"{path} is not a study: it needs `base`, `seeds` and `variants`. See docs/comparing.md.")
     for key in given.keys() - KEYS:
         hint = did_you_mean(str(key), KEYS) or " Keys for every run go under `common`."
         raise UserError(f"{path}: a study has no key {key!r}.{hint}")
-    overrides = parse_flags(flags)
-    given |= {key: value for key, value in overrides if key in FLAG_KEYS}
+    shared = [fit_keys(given.get("common"), "common")]
+    for key, value in parse_flags(flags):
+        if key in FLAG_KEYS:
+            given[key] = value.text if key == "run_dir" and isinstance(value, Flag) else tidy(value)
+        else:
+            shared.append(fit_keys({key: value}, f"--{key}"))
     if not given.get("base"):
         raise UserError(f"{path}: `base` must name the config that the variants change")
-    bases = [find_config(str(name), path.parent) for name in _listed(given["base"])]
-    shared = merge(read_config(bases), _fit_keys(given.get("common"), "common"))
-    for key, value in overrides:
-        if key not in FLAG_KEYS:
-            shared = merge(shared, _fit_keys({key: value}, f"--{key}"))
+    bases = [find_config(str(name), path.parent) for name in listed(given["base"])]
     return Study(
+        file=path,
         folder=Path(str(given.get("run_dir") or f"runs/study-{path.stem}")).expanduser().resolve(),
-        variants=_variants(given.get("variants"), shared),
+        base=read_layers(bases),
+        variants=read_variants(given.get("variants"), shared),
         seeds=_seeds(given.get("seeds")),
         angles=_angles(given.get("test_angles")),
+        reporting=_reporting(given.get("margin"), given.get("metrics")),
         import_paths=[str(folder) for folder in (Path.cwd(), path.parent, *(base.parent for base in bases))],
     )
 
 
-def _variants(given: Any, shared: Config) -> list[Variant]:
-    if not isinstance(given, dict) or not given:
-        raise UserError("variants: expected lines of `name: {key: value}`, of which the first is the baseline")
-    folders: dict[str, str] = {}
-    for name in given:
-        if not isinstance(name, str) or not name.strip():
-            raise UserError(f"variants: YAML reads one name as {name!r}; write it as text, in quotes")
-        if (other := folders.setdefault(str(run_path(name, 0)).casefold(), name)) != name:
-            raise UserError(f"variants: {other!r} and {name!r} would share a folder; make them differ in a letter")
-    own = {name: _fit_keys(keys, f"variant {name!r}") for name, keys in given.items()}
-    trained = [name for name, keys in own.items() if "from" not in keys]
-    variants = []
-    for name, keys in own.items():
-        source, switches = str(keys.get("from", name)), keys.get("test", {})
-        if {"from", "test"} & keys.keys() and (keys.keys() != {"from", "test"} or not isinstance(switches, dict)):
-            raise UserError(
-                f"variant {name!r}: one that reuses checkpoints has just two keys, as in "
-                "{from: KL, test: {voting: true}}"
-            )
-        if source not in trained:
-            hint = did_you_mean(source, trained)
-            raise UserError(f"variant {name!r}: `from` must name a variant that is trained, not {source!r}.{hint}")
-        variants.append(Variant(name, merge(shared, own[source]), source, switches))
-    return variants
-
-
-def _fit_keys(keys: Any, where: str) -> Config:
-    if not isinstance(keys, dict | None):
-        raise UserError(f"{where}: expected keys, as in {{model.head.box_loss: GIoULoss}}, not {keys!r}")
-    config = read_config([], keys or {})
-    for key, instead in {"seed_everything": "seeds", "run_dir": "run_dir", "extends": "base"}.items():
-        if key in config:
-            raise UserError(f"{where}: {key} cannot be set here; use the study's own `{instead}`")
-    return config
+def _group_in(layer: Config) -> Any:
+    section = layer.get("wandb")
+    return layer.get("wandb.group") or (section.get("group") if isinstance(section, dict) else None)
 
 
 def _seeds(given: Any) -> list[int]:
@@ -156,11 +155,12 @@ def _seeds(given: Any) -> list[int]:
 
 
 def _angles(given: Any) -> list[float]:
-    angles = [] if given is None else _listed(given)
-    if not all(type(angle) in (int, float) and math.isfinite(angle) for angle in angles):
+    if not all(type(angle) in (int, float) and math.isfinite(angle) for angle in listed(given)):
         raise UserError(f"test_angles: expected a list of degrees, such as [0, 10, 20], not {given!r}")
-    return sorted({float(angle) for angle in angles} - {0.0})
+    return sorted({float(angle) for angle in listed(given)} - {0.0})
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _reporting(margin: Any, metrics: Any) -> Config:
+    if margin is not None and not (type(margin) in (int, float) and 0 < margin < 100):
+        raise UserError(f"margin: expected a number of AP points, such as 0.5, not {margin!r}")
+    return {"margin": margin, "metrics": [str(name) for name in listed(metrics)] or None}

@@ -4,21 +4,20 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from detlight.annotations import Annotations
-from detlight.config.files import Config, as_class_choice, differing_keys, flatten, merge, read_config
+from detlight.config.files import Config, flatten, merge, read_yaml
 from detlight.data.files import read_json
 from detlight.data.sources import read_data
 from detlight.errors import UserError, did_you_mean
-from detlight.runs.folder import FREE_KEYS, RunFolder
-from detlight.studies.plan import MANIFEST, VERSION, angle_folder
-
-LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
+from detlight.runs.folder import RunFolder
+from detlight.runs.identity import EXTENDED, FILE_KEYS, Identity, is_edit
+from detlight.runs.version_1 import upgrade_config
+from detlight.studies.plan import MANIFEST, angle_folder, read_manifest
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class Run:
     trained: RunFolder  # another one for a test-time variant
     config: Config
     results: dict[str, Any]
-    fingerprints: dict[str, int]  # of its data
+    identities: dict[str, Identity]  # of each stage in order, or of its one fit under ""
+    detlight_code: set[str]
     fold: int | None = None  # in cross-validation, the part of the images that it is scored on
 
     @property
@@ -35,19 +35,22 @@ class Run:
         return self.config["seed_everything"]
 
     @property
-    def settings(self) -> Config:
-        """What makes it the variant that it is, under dotted keys."""
-        *earlier, last = (flatten(_as_calls(stage)) for stage in _stages(self.config))
-        names = [stage["name"] for stage in self.config.get("stages", ())]
-        flat = last | {"names of stages": names or None}
-        for name, stage in zip(names, earlier, strict=False):
-            flat |= {f"stages.{name}.{key}": value for key, value in stage.items() if value != last.get(key)}
-        flat["svd"] = self.results.get("tested", {}).get("switches", {}).get("svd")
-        return {
-            key: value
-            for key, value in flat.items()
-            if key.endswith(LENGTH_KEYS) or not any(fnmatch(key, free) for free in ("seed_everything", *FREE_KEYS))
-        }
+    def identity(self) -> Identity:
+        """Of the fit that its results come from."""
+        return list(self.identities.values())[-1]
+
+    def differences(self, other: "Run") -> dict[str, tuple[Any, Any]]:
+        """All but the seed in which the two differ. An earlier stage is named only where it says something more."""
+        changes = self.identity.differences(other.identity)
+        names = [[name for name in run.identities if name] or None for run in (self, other)]
+        if names[0] != names[1]:
+            changes["names of stages"] = names[0], names[1]
+        for name in self.identities.keys() & other.identities.keys():
+            own = self.identities[name].differences(other.identities[name])
+            changes |= {
+                f"{key}, in stage {name}": pair for key, pair in sorted(own.items()) if pair != changes.get(key)
+            }
+        return {key: pair for key, pair in changes.items() if key != "seed_everything"}
 
     def angles(self) -> set[float]:
         """Those at which its present weights were tested."""
@@ -87,20 +90,21 @@ def stamp_of(trained: Path, switches: Config) -> Config:
     return {"run": str(Path("..", "..", *trained.parts[-2:])), "results_checksum": checksum, "switches": switches}
 
 
+def postprocess_keys(switches: Config) -> Config:
+    """Those of `detlight.load`'s keywords that stand for keys of `model.postprocess`."""
+    return {key: value for key, value in switches.items() if key not in ("svd",)}
+
+
 def last_stage(config: Config) -> Config:
     """The fit that a run's results come from."""
-    return _stages(config)[-1]
+    own = config.get("stages", [{}])[-1]
+    return {key: value for key, value in merge(config, own).items() if key not in ("stages", "name")}
 
 
 def val_source(config: Config) -> tuple[Sequence[str], str | None]:
     """The annotations that a run is scored on, and the folder of their images if one is given."""
     data = last_stage(config)["data"]
     return data["val"], data["val_images"] or data["images"]
-
-
-def _stages(config: Config) -> list[Config]:
-    base = {key: value for key, value in config.items() if key != "stages"}
-    return [merge(base, {key: own[key] for key in own if key != "name"}) for own in config.get("stages", [{}])]
 
 
 def find_runs(folders: Sequence[Path], names: Sequence[str] = (), baseline: str | None = None) -> Found:
@@ -130,6 +134,7 @@ def find_runs(folders: Sequence[Path], names: Sequence[str] = (), baseline: str 
         raise UserError(f"the baseline, {baseline!r}, has no finished run to compare with")
     ordered = {baseline: found.variants[baseline]} | found.variants
     found.variants = {name: sorted(runs, key=lambda run: run.seed) for name, runs in ordered.items() if runs}
+    found.notes += caveats(found.variants)
     return found
 
 
@@ -140,71 +145,48 @@ def read_run(path: Path) -> Run:
     results = _read(folder.results)
     if results.get("AP") is None or not folder.detections.exists():
         raise UserError(f"{path} has no scored detections; a run needs data.val and model.head for that")
-    trained, config = folder, read_config([folder.config])
+    trained, config, switches = folder, read_yaml(folder.config), {}
     if tested := results.get("tested"):
-        trained = RunFolder((path / tested["run"]).resolve())
-        if not trained.results.exists() or tested != stamp_of(trained.path, tested["switches"]):
+        trained, switches = RunFolder((path / tested["run"]).resolve()), tested["switches"]
+        if not trained.results.exists() or tested != stamp_of(trained.path, switches):
             raise UserError(f"{path} tested weights that are no longer in {trained.path}")
-    record = RunFolder(trained.path / config["stages"][-1]["name"]).record if "stages" in config else trained.record
-    return Run(folder, trained, config, results, _read(record)["fingerprints"] if record.exists() else {})
-
-
-def read_without_images(source: Sequence[str]) -> Annotations:
-    try:
-        return read_data(source, need_images=False)
-    except UserError as error:
-        raise UserError(f"{error} If the validation data has moved, give compare --truth DATA.") from None
-
-
-def refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: bool) -> None:
-    first = runs[0]
-    for run in runs[1:]:
-        checksums = {each.fingerprints.get("data.val") for each in (first, run)}
-        if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
-            same = len(checksums) == 1
-        else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
-            source = val_source(run.config)[0]
-            same = moved or np.array_equal(read_without_images(source).boxes, annotations.boxes)
-        if not same or first.results["images"] != run.results["images"]:
-            one, other = (f"{each.results['images']:,} images of {val_source(each.config)[0]}" for each in (first, run))
-            how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
-            raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
-    if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:
-        raise UserError(f"{first.folder.path} was scored on different data, of {first.results['images']:,} images")
-
-
-def changes_from(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
-    changes = differing_keys(baseline.settings, run.settings)
-    checksums = baseline.fingerprints.get("data.train"), run.fingerprints.get("data.train")
-    if checksums[0] != checksums[1] and "data.train" not in changes:
-        changes["checksum of data.train"] = checksums
-    return changes
-
-
-def weights_source(runs: Sequence[Run], found: Found) -> str | None:
-    trained = {run.trained.path for run in runs if run.trained is not run.folder}
-    return next(
-        (name for name, others in found.variants.items() if trained & {run.folder.path for run in others}), None
+    record = trained.record()
+    # An outcome that version 1 set aside has only its config.
+    identity = record.identity if record else Identity(flatten(upgrade_config(last_stage(config))))
+    *earlier, (name, last) = ((record.stages if record else {}) or {"": identity}).items()
+    keys = postprocess_keys(switches)
+    last = last.with_settings({f"model.postprocess.{key}" if key in keys else key: switches[key] for key in switches})
+    return Run(
+        folder, trained, config, results, dict(earlier) | {name: last}, record.detlight_code if record else set()
     )
 
 
 def _add_study(found: Found, folder: Path, alone: bool) -> None:
-    manifest = _read(folder / MANIFEST)
-    if manifest.get("version") != VERSION:
-        raise UserError(f"{folder / MANIFEST} is not a study's record of version {VERSION}")
+    if not (manifest := read_manifest(folder)):
+        raise UserError(f"{folder / MANIFEST} is damaged, or is not a study's record")
     if alone:
         found.name, found.angles = folder.name, {0.0, *manifest["test_angles"]}
+        found.sweeps = {name: Sweep(**sweep) for name, sweep in manifest.get("sweeps", {}).items()}
+        found.margin, found.metrics = manifest.get("margin"), manifest.get("metrics")
+    variants: dict[str, list[Run]] = {}
     for name, paths in manifest["variants"].items():
         name = str(folder / name) if name in found.variants else name
-        runs = found.variants[name] = []
+        runs = found.variants[name] = variants[name] = []
         for path in paths:
             try:
                 runs.append(read_run(folder / path))
             except UserError as error:
                 found.notes.append(f"A run of {name} is left out: {str(error).replace(f'{folder}/', '')}.")
-        for run in runs[1:]:
-            for key in differing_keys(runs[0].settings, run.settings):
-                raise UserError(f"the seeds of {name!r} differ in {key}; run the study again to complete it")
+                if cause := _failure(RunFolder(folder / path)):
+                    found.failed.setdefault(name, {})[int(re.findall(r"seed-(\d+)", path)[-1])] = cause
+    refuse_mixed_study(variants)
+
+
+def _failure(folder: RunFolder) -> str | None:
+    words = folder.last_words()
+    if diverged := re.search(r"is -?(?:nan|inf) at step (\d+)|step (\d+) made the weights non-finite", words):
+        return f"diverged at step {diverged[1] or diverged[2]}"
+    return "failed" if words and not words.startswith(("Stopped", "epoch", "Training", "W&B", "Stage")) else None
 
 
 def _group(runs: Sequence[Run]) -> list[list[Run]]:
@@ -214,7 +196,7 @@ def _group(runs: Sequence[Run]) -> list[list[Run]]:
         fitting = [
             group
             for group in groups
-            if group[0].settings == run.settings and all(other.seed != run.seed for other in group)
+            if not group[0].differences(run) and all(other.seed != run.seed for other in group)
         ]
         if fitting:
             max(fitting, key=lambda group: _label(group[0]) == _label(run)).append(run)
@@ -229,16 +211,80 @@ def _label(run: Run) -> str:
     return re.sub(rf"(^|[-_ .])(seed|s)?[-_=]?{run.seed}$", "", path.name) or path.parent.name
 
 
-def _as_calls(value: Any) -> Any:
-    """With each choice of a class as one value, such as `GIoULoss(weight=1.0)`."""
-    if isinstance(value, list):
-        return [_as_calls(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "class_path" not in value:
-        return {key: _as_calls(item) for key, item in value.items()}
-    arguments = ", ".join(f"{key}={_as_calls(item)}" for key, item in as_class_choice(value)["init_args"].items())
-    return f"{value['class_path'].removeprefix('detlight.losses.')}({arguments})"
+def refuse_mixed_study(variants: dict[str, list[Run]]) -> None:
+    """A study's runs differ in their seeds and in the keys that their variants set, and in nothing else."""
+    firsts: list[tuple[str, Run]] = []
+    for name, runs in variants.items():
+        for run in runs[1:]:
+            if changes := runs[0].differences(run):
+                raise UserError(f"the seeds of {name!r} differ in {', '.join(changes)}; run the study again")
+        for other, first in firsts if runs else ():
+            changes = first.differences(runs[0])
+            for key in (key for key in changes if is_edit(key) or key.startswith(EXTENDED)):
+                # The validation set's digest also covers the classes of training.
+                if key != FILE_KEYS["data.val"] or "data.train" not in changes:
+                    raise UserError(
+                        f"{other!r} and {name!r} differ in {key}, which no variant sets; run the study again"
+                    )
+        firsts += [(name, run) for run in runs[:1]]
+
+
+def caveats(variants: dict[str, list[Run]]) -> list[str]:
+    """What else than their configs may have made the variants differ."""
+    (baseline, (first, *_)), *others = variants.items()
+    notes = [
+        f"{name} and {baseline} also differ in {', '.join(keys)}."
+        for name, runs in others
+        if (keys := [key for key in first.differences(runs[0]) if is_edit(key) or key.startswith(EXTENDED)])
+    ]
+    runs = [run for each in variants.values() for run in each]
+    if len({version for run in runs for version in run.detlight_code}) > 1:
+        names = [
+            name for name, each in variants.items() if any(run.detlight_code != first.detlight_code for run in each)
+        ]
+        notes.append(
+            f"detlight's own code differed between the trainings ({', '.join(names or [baseline])} against the first "
+            f"run of {baseline}), so a difference may come from that."
+        )
+    if len({bool(run.identity.contents) for run in runs}) > 1:
+        notes.append("Some runs are of release 0.1.0, which kept no digest of images and starting weights to check.")
+    return notes
+
+
+def refuse_other_data(runs: Sequence[Run], annotations: Annotations, moved: bool) -> None:
+    first = runs[0]
+    for run in runs[1:]:
+        checksums = {each.identity.checksums.get("data.val") for each in (first, run)}
+        if list(first.results["per_class"]) == list(run.results["per_class"]) and None not in checksums:
+            same = len(checksums) == 1
+        else:  # a checksum also covers the classes of training, so here the boxes themselves must tell
+            source = val_source(run.config)[0]
+            same = moved or np.array_equal(read_without_images(source).boxes, annotations.boxes)
+        same &= len({each.identity.contents.get("data.val_images") for each in (first, run)} - {None}) < 2
+        if not same or first.results["images"] != run.results["images"]:
+            one, other = (f"{each.results['images']:,} images of {val_source(each.config)[0]}" for each in (first, run))
+            how = f"{one}, and {other}" if one != other else f"{one}, edited in between"
+            raise UserError(f"{first.folder.path} and {run.folder.path} were scored on different data: {how}")
+    if len(annotations) < first.results["images"] or not annotations.offsets[first.results["images"]]:
+        raise UserError(f"{first.folder.path} was scored on different data, of {first.results['images']:,} images")
+
+
+def read_without_images(source: Sequence[str]) -> Annotations:
+    try:
+        return read_data(source, need_images=False)
+    except UserError as error:
+        raise UserError(f"{error} If the validation data has moved, give compare --truth DATA.") from None
+
+
+def changes_from(baseline: Run, run: Run) -> dict[str, tuple[object, object]]:
+    return baseline.differences(run)
+
+
+def weights_source(runs: Sequence[Run], found: Found) -> str | None:
+    trained = {run.trained.path for run in runs if run.trained is not run.folder}
+    return next(
+        (name for name, others in found.variants.items() if trained & {run.folder.path for run in others}), None
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,38 +1,63 @@
-"""The training and validation data, and each rank's share of them."""
+"""The LightningDataModule: the training and validation data, and each rank's share of them."""
 
 import math
 import os
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from detlight.annotations import Annotations
+from detlight.config.build import build
+from detlight.config.classes import Choice
 from detlight.data.batches import evaluation_batches, training_batches
 from detlight.data.dataset import DetectionDataset, collate
+from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.settings import Augmentation, ImageSize
 from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
+from detlight.inference.datasets import propose_data_set
+from detlight.inference.predictor import load
+from detlight.runs import contents
 from detlight.runs.signals import shield_worker
 from detlight.structures import Batch
 from detlight.training import ranks
-from detlight.training.proposals import find_proposals
-from detlight.training.trainer import Trainer
 
 MOST_WORKERS = 8
-Key = tuple[int, int]  # epoch and image
+# These have no part in which images and annotations are read.
+LOADER_KEYS = (
+    *("batch_size", "max_images_per_device", "val_batch_size", "num_workers"),
+    *("size", "augmentation", "proposals", "val_proposals"),
+)
+Keys = list[tuple[int, int]]  # the epoch and the image of each sample in a batch
 
 
 class DetectionData(LightningDataModule):
-    """The `data` section of a config; docs/configs.md explains each key."""
+    """The `data` section of a config.
 
-    trainer: Trainer
+    Args:
+        train: Annotations, or a list of them for their union.
+        val: What the detector is scored on. Without it, nothing is.
+        images: The images' folder, if the layout does not tell.
+        val_images: The same for `val`; by default `images`.
+        batch_size: Images in one optimiser step, over all devices.
+        max_images_per_device: Above this, gradients are accumulated. Lower it when memory runs out.
+        val_batch_size: On each device.
+        num_workers: Loader processes for each device; null for none on a CPU and up to 8 on a GPU. It changes no batch.
+        augmentation: Null leaves only the resizing.
+        proposals: For a detector without an RPN: `selective_search` or its settings, a stage's name, a `.ckpt` file,
+            or a file that `propose` stored.
+        val_proposals: The same for `val`; by default `proposals`.
+    """
+
+    keeps_arguments = True
+    train: Annotations
+    val: Annotations | None
 
     def __init__(
         self,
@@ -44,110 +69,125 @@ class DetectionData(LightningDataModule):
         max_images_per_device: int | None = None,
         val_batch_size: int = 4,
         num_workers: int | None = None,
-        size: ImageSize = ImageSize(),
-        augmentation: Augmentation | None = Augmentation(),
-        proposals: SelectiveSearch | str | None = None,
+        size: Choice[ImageSize] = ImageSize,
+        augmentation: Choice[Augmentation] | None = Augmentation,
+        proposals: Choice[SelectiveSearch] | str | None = None,
         val_proposals: str | None = None,
     ) -> None:
         super().__init__()
-        for key, value in {
-            "batch_size": batch_size,
-            "val_batch_size": val_batch_size,
-            "max_images_per_device": max_images_per_device,
-        }.items():
+        counts = {"batch_size": batch_size, "val_batch_size": val_batch_size}
+        for key, value in (counts | {"max_images_per_device": max_images_per_device}).items():
             if value is not None and value < 1:
                 raise UserError(f"data.{key} must be at least 1, not {value}")
         if num_workers is not None and num_workers < 0:
             raise UserError(f"data.num_workers must not be negative, not {num_workers}")
         self.train_source, self.val_source = (train, images), (val, val_images or images)
         self.batch_size, self.val_batch_size = batch_size, val_batch_size
-        self.max_images_per_device = max_images_per_device or batch_size
-        self.num_workers = num_workers
-        self.size, self.augmentation = size, augmentation
-        self.proposals = SelectiveSearch() if proposals == "selective_search" else proposals
-        self.val_proposal_source = val_proposals or self.proposals
-        self.train_proposals: Sequence[np.ndarray] | None = None
-        self.val_proposals: Sequence[np.ndarray] | None = None
-        self.val: Annotations | None = None
+        self.max_images_per_device, self.num_workers = max_images_per_device or batch_size, num_workers
+        self.size = build(ImageSize, size, "data.size")
+        unchanged = {"horizontal_flip": 0}
+        self.augmentation = build(
+            Augmentation, unchanged if augmentation is None else augmentation, "data.augmentation"
+        )
+        search = {} if proposals == "selective_search" else proposals
+        is_search = not isinstance(search, str | None)
+        self.search = build(SelectiveSearch, search or {}, "data.proposals") if is_search else None
+        self.proposal_sources = self.search or search, val_proposals or self.search or search
+        self.proposals: list[Proposals | None] = []  # for training and for validation, once they are set up
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # which `seed_everything` sets
+        self.passes = 1  # into which a step is split
+        self._position: tuple[Callable[[], int], int] | None = None
 
-    def load(self, trainer: Trainer, seed: int) -> None:
-        """Read the annotations, and from them plan the run."""
-        self.trainer, self.seed = trainer, seed
-        self.train = read_data(*self.train_source)
-        if not len(self.train.boxes):
+    def read(self) -> tuple[Annotations, Annotations | None]:
+        """The training and validation annotations. A subclass may get them in its own way."""
+        train = read_data(*self.train_source)
+        if not len(train.boxes):
             raise UserError(f"data.train has no objects to learn from: {self.train_source[0]}")
-        val, val_images = self.val_source
-        if val is not None and trainer.limit_val_batches:
-            self.val = align_classes(read_data(val, val_images), self.train.classes)
-        else:
-            trainer.limit_val_batches = 0
-        steps = len(training_batches(self.train, self.batch_size, seed, 0))
-        trainer.plan(
-            steps,
-            choose_accumulation(
-                self.batch_size, ranks.count(), self.max_images_per_device, trainer.accumulate_grad_batches
-            ),
+        val, images = self.val_source
+        return train, None if val is None else align_classes(read_data(val, images), train.classes)
+
+    def setup(self, stage: str | None = None) -> None:
+        if not hasattr(self, "train"):
+            self.train, self.val = self.read()
+        pairs = zip(self.proposal_sources, (self.train, self.val), strict=True)
+        self.proposals = self.proposals or [self._find_proposals(*pair) for pair in pairs]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        self.setup()
+        return self.train.classes
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._position[1] if self._position else math.ceil(len(self.train) / self.batch_size)
+
+    def passes_needed(self, devices: int, at_least: int = 1) -> int:
+        """The fewest equal parts of a batch that fit the devices and leave none of them idle."""
+        for parts in range(at_least, self.batch_size // devices + 1):
+            share = math.ceil(self.batch_size / parts / devices)
+            if self.batch_size % parts == 0 and share <= self.max_images_per_device:
+                return parts
+        raise UserError(
+            f"data.batch_size {self.batch_size} is the total of a step, and cannot be split into {at_least} or more"
+            f" equal parts that give each of {devices} devices from 1 to {self.max_images_per_device} images"
         )
 
-    def load_proposals(self, cache: Path) -> None:
-        if self.proposals is not None:
-            self.train_proposals = find_proposals(
-                self.proposals, self.train, cache / "train.npz", self.trainer.strategy.root_device
-            )
-        if self.val_proposal_source is not None and self.val is not None:
-            self.val_proposals = find_proposals(
-                self.val_proposal_source, self.val, cache / "val.npz", self.trainer.strategy.root_device
-            )
+    def follow(self, step: Callable[[], int], steps_per_epoch: int, passes: int) -> None:
+        """Take the position from a count of finished steps instead of Lightning's epoch, to resume within an epoch."""
+        self._position, self.passes = (step, steps_per_epoch), passes
 
-    def fingerprints(self) -> dict[str, int]:
-        """Checksums that change when a file is edited under the same name."""
-        sets = {"data.train": self.train, "data.val": self.val}
-        return {key: _checksum(annotations) for key, annotations in sets.items() if annotations is not None}
+    def limit_validation(self, limit: float) -> None:
+        """Shorten the data set itself to a number of batches or to a share, so that every rank sees the same one."""
+        if self.val is not None:
+            count = limit * self.val_batch_size if isinstance(limit, int) else math.ceil(limit * len(self.val))
+            self.val = self.val.first_images(count)
+
+    def training_set(self, annotations: Annotations, proposals: Proposals | None = None) -> DetectionDataset:
+        return DetectionDataset(annotations, self.size, self.augmentation, self.seed, proposals)
 
     def train_dataloader(self) -> DataLoader:
-        dataset = DetectionDataset(
-            self.train,
-            self.size,
-            self.augmentation or Augmentation(horizontal_flip=0.0),
-            self.seed,
-            self.train_proposals,
-        )
-        return self._loader(dataset, TrainingBatches(self))
+        def rest_of_epoch() -> Iterator[Keys]:
+            epoch, done = self.trainer.current_epoch if self.trainer else 0, 0
+            if self._position:
+                epoch, done = divmod(self._position[0](), self.steps_per_epoch)
+            for batch in training_batches(self.train, self.batch_size, self.seed, epoch)[done : self.steps_per_epoch]:
+                for part in np.split(batch, self.passes):
+                    yield [(epoch, index) for index in part[ranks.rank() :: ranks.count()].tolist()]
+
+        self.passes_needed(ranks.count())
+        dataset = self.training_set(self.train, self.proposals[0])
+        return self._loader(dataset, _Share(rest_of_epoch, self.steps_per_epoch * self.passes))
 
     def unaugmented_dataloader(self) -> DataLoader:
         """Every training image once, as at test time."""
         batches = evaluation_batches(self.train, self.size, self.val_batch_size)
         return self._loader(
-            DetectionDataset(self.train, self.size, None, self.seed, self.train_proposals), _keys(batches)
+            DetectionDataset(self.train, self.size, None, self.seed, self.proposals[0]), _fixed(batches)
         )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if self.val is None:
             return []
-        # A limit shortens the data set itself, or the images left out would count as misses.
-        limit, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 1.0
-        self.val = self.val.first_images(
-            limit * self.val_batch_size if isinstance(limit, int) else math.ceil(limit * len(self.val))
-        )
         batches = evaluation_batches(self.val, self.size, self.val_batch_size)
-        share = batches[ranks.rank() :: ranks.count()]
-        self.has_val_share = bool(share)  # a rank without any still needs a batch, or Lightning skips its hooks
-        return self._loader(
-            DetectionDataset(self.val, self.size, None, 0, self.val_proposals), _keys(share or batches[:1])
-        )
+        # A rank without any still needs a batch, or Lightning skips its hooks. A repeated batch counts once.
+        share = batches[ranks.rank() :: ranks.count()] or batches[:1]
+        return self._loader(DetectionDataset(self.val, self.size, None, 0, self.proposals[1]), _fixed(share))
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return batch.to(device, non_blocking=True)
 
-    def _loader(self, dataset: DetectionDataset, batches: Any) -> DataLoader:
-        on_gpu = self.trainer.strategy.root_device.type == "cuda"
-        workers = self.num_workers
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    def _loader(self, dataset: DetectionDataset, share: "_Share") -> DataLoader:
+        on_gpu, workers = self._device.type == "cuda", self.num_workers
         if workers is None:  # on a CPU, the model needs every core
-            cores = len(os.sched_getaffinity(0)) if on_gpu else 0
-            workers = min(MOST_WORKERS, cores // self.trainer.num_devices)
+            workers = min(MOST_WORKERS, ranks.own_cores(self.trainer.num_devices)) if self.trainer and on_gpu else 0
         return DataLoader(
-            dataset,
-            batch_sampler=batches,
+            _Batches(dataset),
+            sampler=share,
+            batch_size=None,
             collate_fn=collate,
             num_workers=workers,
             persistent_workers=workers > 0,
@@ -155,41 +195,45 @@ class DetectionData(LightningDataModule):
             pin_memory=on_gpu,
         )
 
+    def _find_proposals(self, source: Any, annotations: Annotations | None) -> Proposals | None:
+        """The first rank computes what is missing. An RPN's proposals are kept in the run's folder."""
+        if source is None or annotations is None:
+            return None
+        if isinstance(source, SelectiveSearch):
+            return ranks.on_first(lambda: cached_selective_search(annotations, source))
 
-class TrainingBatches:
-    """This rank's part of what is left of the current epoch. The trainer's step alone says where that is."""
+        def stored() -> Path:
+            if Path(source).suffix != ".ckpt":
+                return Path(source)
+            name = contents.digest([contents.file_digest(source), contents.images_digest(annotations)])
+            file = Path(self.trainer.default_root_dir if self.trainer else ".", "proposals", f"{name}.npz")
+            if not file.exists():
+                propose_data_set(load(source, self._device, trust_code=True), annotations).save(file, annotations)
+            return file
 
-    def __init__(self, data: DetectionData) -> None:
-        self.data = data
+        return ranks.on_first(lambda: Proposals.load(stored(), annotations))
+
+
+class _Batches(Dataset):
+    def __init__(self, samples: DetectionDataset) -> None:
+        self.samples = samples
+
+    def __getitem__(self, keys: Keys) -> list[Any]:
+        return [self.samples[key] for key in keys]
+
+
+class _Share(DistributedSampler):
+    """This rank's batches. Its base class tells Lightning that they are shared out already."""
+
+    def __init__(self, batches: Callable[[], Iterator[Keys]], length: int) -> None:
+        self.batches, self.length = batches, length
 
     def __len__(self) -> int:
-        return self.data.trainer.steps_per_epoch * self.data.trainer.accumulate_grad_batches
+        return self.length
 
-    def __iter__(self) -> Iterator[list[Key]]:
-        data, trainer = self.data, self.data.trainer
-        epoch, done = divmod(trainer.global_step, trainer.steps_per_epoch)
-        for batch in training_batches(data.train, data.batch_size, data.seed, epoch)[done : trainer.steps_per_epoch]:
-            for part in np.split(batch, trainer.accumulate_grad_batches):
-                yield [(epoch, index) for index in part[ranks.rank() :: ranks.count()].tolist()]
+    def __iter__(self) -> Iterator[Keys]:
+        return self.batches()
 
 
-def choose_accumulation(batch_size: int, devices: int, most_per_device: int, at_least: int) -> int:
-    """The fewest equal parts of a batch that fit the devices and leave none of them idle."""
-    for parts in range(at_least, batch_size // devices + 1):
-        if batch_size % parts == 0 and math.ceil(batch_size / parts / devices) <= most_per_device:
-            return parts
-    raise UserError(
-        f"data.batch_size {batch_size} is the total of a step, and cannot be split into {at_least} or more equal parts"
-        f" that give each of {devices} devices from 1 to {most_per_device} images"
-    )
-
-
-def _keys(batches: Sequence[Sequence[int]]) -> list[list[Key]]:
-    return [[(0, int(index)) for index in batch] for batch in batches]
-
-
-def _checksum(annotations: Annotations) -> int:
-    checksum = zlib.crc32(repr(annotations.classes).encode())
-    for name in ("sizes", "offsets", "boxes", "class_indices", "crowd", "difficult"):
-        checksum = zlib.crc32(np.ascontiguousarray(getattr(annotations, name)).data, checksum)
-    return checksum
+def _fixed(batches: Sequence[Sequence[int]]) -> _Share:
+    return _Share(lambda: ([(0, int(index)) for index in batch] for batch in batches), len(batches))

@@ -1,148 +1,195 @@
-"""From a config to a finished run folder."""
+"""The one way from layers of settings to a trained run, for `fit`, `study` and `detlight.train`."""
 
 import shlex
+import time
+import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import lightning.pytorch as pl
 
+from detlight.config.build import build
 from detlight.config.files import Config
 from detlight.errors import UserError
-from detlight.runs.folder import RunFolder, fresh_folder, write_json
-from detlight.runs.signals import UNFINISHED, Stopped
-from detlight.training import ranks
-from detlight.training.cli import Parts
+from detlight.models.checkpoints import read_checkpoint
+from detlight.runs import code
+from detlight.runs.folder import RunFolder, fresh_folder
+from detlight.runs.record import Record, describe_start
+from detlight.runs.signals import Stopped
+from detlight.storage import write_json
+from detlight.training import ranks, stages
+from detlight.training.fits import Fit, Inputs, prepare, resolve, run_dir_of
 from detlight.training.recorder import Recorder
-from detlight.training.stages import conclude, is_finished, resolve, stage_configs
+from detlight.training.trainer import HARDWARE_KEYS, Trainer
 
 
-def run_experiment(config: Config, name: str = "run") -> int:
-    """Train as `config` says, or go on doing so, and return the exit status. `name` is for a folder in runs/."""
-    config = resolve(config)
-    stages = stage_configs(config, Path()) if "stages" in config else {}
-    checked = [Parts(stage) for stage in stages.values() or [config]]  # any bad value shows before any training
-    first = checked[0]
+def plan(layers: Sequence[Config], name: str = "run") -> tuple[RunFolder, dict[str, Fit]]:
+    """Check the settings, start any other ranks and read the data. `name` is for a new folder in runs/."""
+    given = run_dir_of(layers)
+    resolved = resolve(layers, like=given)
+    options = next(iter(resolved.values())).config["trainer"]
+    ranks.join(build(Trainer, {key: options[key] for key in HARDWARE_KEYS}, "trainer"))
+    inputs = Inputs()
+    for config, _ in resolved.values():  # before a new folder is made, which bad data would leave empty
+        ranks.together(partial(inputs.read, config))
+    top = ranks.on_first(lambda: given or fresh_folder(name))
+    return RunFolder(top), prepare(resolved, top, inputs, like=top)
+
+
+def carry_out(top: RunFolder, fits: dict[str, Fit]) -> None:
+    """Train, or go on doing so. Raises `Stopped` if the run was saved before its end."""
+    began = time.monotonic()
+    digests = {path: digest for fit in fits.values() for path, digest in fit.code.items()}
     try:
-        ranks.join(first.trainer)
-        if not stages:
-            ranks.on_each(lambda: first.datamodule.load(first.trainer, config["seed_everything"]))
-        path = ranks.on_first(lambda: Path(config["run_dir"]).resolve() if config["run_dir"] else fresh_folder(name))
-        config["run_dir"], folder = str(path), RunFolder(path)
-        if stages:
-            _fit_stages(
-                config, folder, {name: each.model.fingerprints() for name, each in zip(stages, checked, strict=True)}
-            )
-        else:
-            _fit(config, first, folder)
+        with code.state_ignored(digests), ranks.failures_explained():
+            if stages.ONLY in fits:
+                _train(fits[stages.ONLY], began)
+            else:
+                _train_stages(top, fits, began)
     except Stopped as stop:
-        ranks.say(f"{stop} To go on, run the same command with --run_dir {shlex.quote(config['run_dir'])}")
-        return ranks.exit_status(UNFINISHED)
-    except ranks.SharedError:
-        if ranks.rank() > 0:
-            return ranks.exit_status(2)
+        ranks.say(f"{stop} To go on, run the same command with --run_dir {shlex.quote(str(top.path))}")
         raise
-    except RuntimeError as error:
-        if not ranks.lost_contact(error):
-            raise
-        # A traceback from every other rank would bury the one line that gives the cause.
-        raise UserError(f"rank {ranks.rank()} stops because another rank has failed or was killed") from None
-    ranks.say(f"Finished. Results, metrics and checkpoints are in {folder.path}")
-    if folder.pictures.exists():
-        ranks.say(f"Pictures of the detections are in {folder.pictures}")
-    return 0
+    ranks.say(f"Finished. Results, metrics and checkpoints are in {top.path}")
+    if top.pictures.exists():
+        ranks.say(f"Pictures of the detections are in {top.pictures}")
 
 
-def _fit_stages(config: Config, top: RunFolder, fingerprints: dict[str, dict[str, int]]) -> None:
-    stages = stage_configs(config, top.path)
+def is_finished(top: RunFolder, fits: dict[str, Fit]) -> bool:
+    """Whether `top` holds these fits, trained to their end. If it holds another experiment, that is an error."""
+    if stages.ONLY not in fits:
+        return stages.is_finished(top, {name: fit.identity for name, fit in fits.items()})
+    record, wanted = top.record(), fits[stages.ONLY].identity
+    if record and (names := [stage["name"] for stage in record.config.get("stages", ())]):
+        top.refuse({"stages": (names, None)})
+    if record and top.trained():
+        top.refuse(record.identity.conflicts(wanted))
+    return record is not None and top.results.exists() and record.identity.length == wanted.length
+
+
+def _train_stages(top: RunFolder, fits: dict[str, Fit], began: float) -> None:
+    def record(identities: Any) -> Record:
+        earlier, last = top.record(), list(fits.values())[-1]
+        starts = [start for fit in fits.values() if (own := fit.folder.record()) for start in own.starts]
+        config = stages.join_stages({name: fit.portable for name, fit in fits.items()})
+        return Record(earlier.id if earlier else _new_id(), config, last.identity, last.chosen, starts, identities)
+
+    def conclude() -> None:
+        stages.conclude(top, record({name: own.identity for name, fit in fits.items() if (own := fit.folder.record())}))
+
     with ExitStack() as cleanup:
-        cleanup.callback(top.release)
-        run_id = ranks.on_first(lambda: top.claim(config, {}))
-        if ranks.on_first(lambda: is_finished(top, stages, fingerprints)):
-            ranks.say(f"{top.path} is finished already; nothing to do.")
+        if ranks.on_first(lambda: _claim(top, fits, cleanup)):
             return
-        ranks.on_first(lambda: top.results.unlink(missing_ok=True))  # the last stage keeps its own
-        ranks.on_first(lambda: top.note_start(run_id, config, {}))
-        for number, (name, stage) in enumerate(stages.items(), start=1):
-            ranks.say(f"Stage {number} of {len(stages)}: {name}")
-            parts = Parts(stage)
-            ranks.on_each(partial(parts.datamodule.load, parts.trainer, stage["seed_everything"]))
-            asked_to_stop = _fit(stage, parts, RunFolder(stage["run_dir"]))
-            if asked_to_stop and number < len(stages):
-                raise Stopped(f"Stopped after stage {name}.")
-        ranks.on_first(lambda: conclude(top, list(stages)))
+        for fit in list(fits.values())[1:]:
+            ranks.together(fit.check)
+        ranks.on_first(lambda: None if top.results.exists() else top.adopt(record({})))
+        for number, (name, fit) in enumerate(fits.items(), start=1):
+            ranks.say(f"Stage {number} of {len(fits)}: {name}")
+            if (status := _train(fit, began)) and number < len(fits):
+                raise Stopped(f"Stopped after stage {name}.", status)
+        ranks.on_first(conclude)
 
 
-def _fit(config: Config, parts: Parts, folder: RunFolder) -> bool:
-    """One ordinary fit. Returns whether a request to stop came too late to be acted on."""
-    trainer, model, data = parts.trainer, parts.model, parts.datamodule
-    recorder = Recorder(trainer, model, folder, config["checkpoint_minutes"])
-    fingerprints = data.fingerprints() | model.fingerprints()
+def _train(fit: Fit, began: float) -> int | None:
+    """One ordinary fit. Returns the status of a request to stop that came too late to be acted on."""
+    folder, config = fit.folder, fit.config
     with ExitStack() as cleanup:
-        cleanup.callback(folder.release)
-        run_id = ranks.on_first(lambda: folder.claim(config, fingerprints))
+        if ranks.on_first(lambda: _claim(folder, {stages.ONLY: fit}, cleanup)):
+            return None
+        data = fit.build_data()
+        trainer = build(Trainer, config["trainer"], "trainer", default_root_dir=folder.path)
+        trainer.plan(data)
         step = ranks.on_first(lambda: _first_step(folder, trainer.total_steps))
         if step is None:
-            ranks.say(f"{folder.path} is finished already; nothing to do.")
-            return False
-
+            return None
         device = trainer.strategy.root_device
         if device.type == "cuda":
             from detlight.ops.selftest import check_ops
 
-            ranks.on_each(lambda: check_ops(device))
+            ranks.together(lambda: check_ops(device))
         pl.seed_everything(config["seed_everything"], verbose=False)
-        ranks.on_each(lambda: model.build(data, config))
-        ranks.on_first(
-            lambda: folder.note_start(run_id, config, fingerprints, step=step, ranks=ranks.count(), device=str(device))
-        )
-        data.load_proposals(folder.path / "proposals")
+        model = ranks.together(fit.build_module)
+        record = ranks.on_first(lambda: _start(fit, step, ranks=ranks.count(), device=str(device)))
+        data.trainer = trainer
+        data.setup("fit")
 
         trainer.move_to(step)
-        trainer.callbacks.append(recorder)
-        descends = config["solver"] == "gradient"
-        if descends:
+        recorder = Recorder(trainer, model, data, folder, record)
+        recorder.stop_request.deadline = began + trainer.seconds_allowed
+        if config["solver"] == "gradient":
             cleanup.enter_context(recorder.stop_request.listening())
             ranks.say(
-                f"Training on {len(data.train)} images of {len(data.train.classes)} classes, steps {step + 1} to"
+                f"Training on {len(fit.train)} images of {len(fit.train.classes)} classes, steps {step + 1} to"
                 f" {trainer.total_steps}, on {ranks.count()} x {device.type}, in {folder.path}"
             )
-        cleanup.callback(recorder.close)
-        ranks.on_first(lambda: recorder.open(parts.wandb, run_id))
-        if descends:
+        cleanup.callback(recorder.close)  # while signals are still heard, since an upload can take long
+        ranks.on_first(recorder.open)
+        if config["solver"] == "gradient":
             trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
         else:
-            _solve(config["solver"], parts, recorder)
-        return ranks.any_rank(recorder.stop_request.signal is not None)[0]
+            _solve(config["solver"], recorder)
+        recorder.finish()
+        return recorder.requested_status()
+
+
+def _claim(folder: RunFolder, fits: dict[str, Fit], cleanup: ExitStack) -> bool:
+    """Lock the folder, and return whether the run in it is finished."""
+    cleanup.enter_context(folder.claimed())
+    if finished := is_finished(folder, fits):
+        print(f"{folder.path} is finished already; nothing to do.", flush=True)
+    else:
+        folder.guard().check(folder.picture_files())
+    return finished
 
 
 def _first_step(folder: RunFolder, total_steps: int) -> int | None:
-    """How many steps are done, or None if the run is finished."""
-    position = folder.position()
-    step, results = position["global_step"], position.get("results")
-    if results is not None and total_steps == position["total_steps"]:
-        if not folder.results.exists():  # killed between the two files
-            write_json(folder.results, results)
+    """How many steps are done, or None if that is all of them."""
+    if not folder.last.exists():
+        if folder.results.exists():
+            raise UserError(f"{folder.path} holds a finished run, but not {folder.last}. Choose another --run_dir.")
+        return 0
+    try:
+        checkpoint = read_checkpoint(folder.last)
+        step, results, _ = checkpoint["global_step"], checkpoint.get("results"), checkpoint["optimizer_states"]
+    except (UserError, KeyError):
+        raise UserError(f"{folder.last} is damaged. Remove it to train again from the start.") from None
+    if results is not None and not folder.results.exists():  # killed between the two files
+        write_json(folder.results, results)
+    if results is not None and total_steps == checkpoint["total_steps"]:
         return None
     if step >= total_steps:
         raise UserError(f"{folder.path} has taken {step} steps already, and this config asks for only {total_steps}")
-    if results is not None:
-        folder.set_aside(step, results)
     return step
 
 
-def _solve(solver: str, parts: Parts, recorder: Recorder) -> None:
-    """R-CNN's linear steps: the first rank fits them in place, and Lightning hands its weights to the others."""
+def _start(fit: Fit, step: int, **circumstances: Any) -> Record:
+    """Note this start. A trained run's folder takes the returned record only together with its next checkpoint."""
+    folder, start = fit.folder, describe_start(step=step, **circumstances)
+    if not (step and (earlier := folder.record())):
+        folder.adopt(record := Record(_new_id(), fit.config, fit.identity, fit.chosen, [start]))
+        return record
+    if earlier.detlight_code != {start["detlight_source"]}:
+        print("detlight's own code has changed since this run began; `compare` will say so.", flush=True)
+    earlier = replace(earlier, starts=[*earlier.starts, start])
+    earlier.write(folder.path)
+    extended = [step] if earlier.identity.length != fit.identity.length else []
+    identity = replace(fit.identity, extensions=earlier.identity.extensions + extended)
+    return Record(earlier.id, fit.config, identity, fit.chosen, earlier.starts)
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _solve(solver: str, recorder: Recorder) -> None:
+    """R-CNN's linear steps: the first rank fits them in place, and validation hands its weights to the others."""
     from detlight.training import linear_stages  # needs scikit-learn, which is optional
 
-    trainer, model, data = parts.trainer, parts.model, parts.datamodule
-    device = trainer.strategy.root_device
+    trainer, model, data = recorder.trainer, recorder.model, recorder.data
     solve = {"svm": linear_stages.fit_svms, "ridge": linear_stages.fit_box_ridge}[solver]
     model.average = None
     recorder.clock.switch("step")
-    ranks.on_first(lambda: solve(model.detector.to(device).eval(), data.unaugmented_dataloader()))
-    if data.val is None:
-        trainer.strategy.connect(model)
-    else:
-        trainer.validate(model, datamodule=data, verbose=False)
-    recorder.finish()
+    ranks.on_first(lambda: solve(model.detector.to(trainer.strategy.root_device).eval(), data.unaugmented_dataloader()))
+    trainer.strategy.connect(model)

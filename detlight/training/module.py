@@ -1,81 +1,114 @@
 """The LightningModule: a Detector with its optimiser."""
 
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import cache
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from lightning.pytorch.plugins import LayerSync
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
 
-from detlight.config.files import Config
-from detlight.data.selective_search import SelectiveSearch
+from detlight.config.build import build
+from detlight.config.classes import Choice
+from detlight.config.files import listed
+from detlight.config.schema import Schema
 from detlight.errors import UserError
-from detlight.losses import BoxLoss
-from detlight.losses.vetting import code_checksums, vet
-from detlight.models.checkpoints import describe, load_initial_weights
-from detlight.models.detector import Detector
-from detlight.models.settings import BackboneSettings, HeadSettings, PostprocessSettings, RPNSettings
+from detlight.losses.checks import check_box_losses
+from detlight.models import RPN, Backbone, BoxHead, Detector, Head, LossReport, Postprocessor
+from detlight.models.checkpoints import describe, load_initial_weights, upgrade_weights
+from detlight.models.fast import accelerate
 from detlight.structures import Batch
 from detlight.training import ranks
 from detlight.training.datamodule import DetectionData
 from detlight.training.optimization import Optimization, update_average
 from detlight.training.step_log import StepLog
-from detlight.training.trainer import Trainer
 from detlight.training.validation import ValidatedBatch, Validation, summarize, validate_batch
 
 
 class DetectionModule(LightningModule):
-    """The `model` section of a config; docs/configs.md explains each key."""
+    """The `model` section of a config. Without `classes`, `setup` takes them from the DetectionData.
 
-    trainer: Trainer  # type: ignore[override]
+    Args:
+        weights: A checkpoint to start from, or a list in which later ones win. Every layer that fits is loaded.
+        frozen: Any of `backbone`, `rpn` and `head`. They stay as they are, bit for bit.
+        compile: `true` runs the loss through `torch.compile`. `cuda_graphs` also replays it as CUDA graphs.
+        fast: False leaves the plain model without its short cuts, which change no result beyond rounding.
+    """
+
+    context = ("classes",)
+    keeps_arguments = True
+    detector: Detector
+    average: Detector | None  # the moving average of its weights
+    _hparams_initial: dict[str, Any]
 
     def __init__(
         self,
-        backbone: BackboneSettings = BackboneSettings(),
-        rpn: RPNSettings | None = RPNSettings(),
-        head: HeadSettings | None = HeadSettings(),
-        postprocess: PostprocessSettings = PostprocessSettings(),
-        optimization: Optimization = Optimization(),
+        backbone: Choice[Backbone] = Backbone,
+        rpn: Choice[RPN] | None = RPN,
+        head: Choice[Head] | None = BoxHead,
+        postprocess: Choice[Postprocessor] = Postprocessor,
+        optimization: Choice[Optimization] = Optimization,
         weights: str | list[str] | None = None,
         frozen: tuple[Literal["backbone", "rpn", "head"], ...] = (),
         compile: bool | Literal["cuda_graphs"] = False,
+        fast: bool = True,
+        classes: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.architecture = backbone, rpn, head, postprocess
-        self.optimization = optimization
-        self.initial_weights = [weights] if isinstance(weights, str) else weights or []
-        self.frozen = frozen
-        self.compiles = compile
-        self.step_log = StepLog()
+        self.save_hyperparameters()
+        parts = {"backbone": backbone, "rpn": rpn, "head": head, "postprocess": postprocess, "weights": weights}
+        training = {"optimization": optimization, "frozen": frozen, "compile": compile, "fast": fast}
+        self.settings = Schema().resolve(DetectionModule, [parts, training], "model")
+        self.optimization = build(Optimization, self.settings["optimization"], "model.optimization")
+        self._note_hyperparameters(self.settings)  # as plain data, which a checkpoint can hold
+        self.step_log: StepLog | None = None  # `fit` logs means from it, in place of each step's values
         self.validated: list[ValidatedBatch] = []
         self.validation: Validation | None = None  # until it is recorded
+        self.last_lr = self.optimization.lr
+        self._rates: Callable[[int], float] | None = None
+        if classes is not None:
+            self.build_detector(classes)
+
+    def build_detector(self, classes: Sequence[str]) -> None:
+        """Does nothing if there is one already."""
+        if hasattr(self, "detector"):
+            return
+        detector = Detector(classes, *(self.settings[part] for part in ("backbone", "rpn", "head", "postprocess")))
+        check_box_losses(detector)
+        for path in listed(self.settings["weights"]):
+            load_initial_weights(detector, path)
+        for part in filter(None, (getattr(detector, name) for name in self.settings["frozen"])):
+            part.requires_grad_(False)
+        if self.settings["fast"]:
+            accelerate(detector)
+        self.detector = detector
+        self.average = deepcopy(detector).requires_grad_(False) if self.optimization.ema_decay else None
+        self._note_hyperparameters({"classes": list(classes)} if "classes" in self.hparams else {})
+        self.train()
+
+    def configure_model(self) -> None:
+        """Also called by callbacks that copy the module before its own `setup`."""
+        if not hasattr(self, "detector") and self._trainer is not None:
+            self.build_detector(self.data.classes)
+
+    def setup(self, stage: str) -> None:
+        self.configure_model()
+        if self.data.classes != self.detector.classes:
+            raise UserError(f"the data has the classes {self.data.classes}, and the detector {self.detector.classes}")
+        if getattr(self.trainer.strategy, "_layer_sync", None):
+            self.trainer.strategy._layer_sync = _SyncNorms()  # type: ignore[attr-defined]
+        if self.settings["compile"] == "cuda_graphs" and self.trainer.accumulate_grad_batches > 1:
+            raise UserError("model.compile: cuda_graphs cannot accumulate gradients, which each replay overwrites")
 
     @property
-    def given_losses(self) -> list[BoxLoss]:
-        return [part.box_loss for part in self.architecture[1:3] if part and part.box_loss is not None]
-
-    def fingerprints(self) -> dict[str, int]:
-        """Checksums that change when the user's own loss is edited."""
-        return {name: checksum for loss in self.given_losses for name, checksum in code_checksums(loss).items()}
-
-    def build(self, data: DetectionData, config: Config) -> None:
-        """Make the detector, whose classes come from the data."""
-        self.data, self.config = data, config
-        for loss in self.given_losses:
-            vet(loss, data.trainer.strategy.root_device)
-        self.detector = Detector(data.train.classes, *self.architecture)
-        for path in self.initial_weights:
-            load_initial_weights(self.detector, path)
-        for part in self.frozen:
-            if (module := getattr(self.detector, part)) is not None:
-                module.requires_grad_(False).eval()  # eval, or batch norm would still move its statistics
-        self.average = deepcopy(self.detector).requires_grad_(False) if self.optimization.ema_decay else None
-        mode = "reduce-overhead" if self.compiles == "cuda_graphs" else None
-        if mode and data.trainer.accumulate_grad_batches > 1:
-            raise UserError("model.compile: cuda_graphs cannot accumulate gradients, which each replay overwrites")
-        self.measure = torch.compile(self.detector.measure, mode=mode) if self.compiles else self.detector.measure
+    def data(self) -> DetectionData:
+        if not isinstance(data := getattr(self.trainer, "datamodule", None), DetectionData):
+            raise UserError("a DetectionModule needs a DetectionData: trainer.fit(module, datamodule=data)")
+        return data
 
     @property
     def predictor(self) -> Detector:
@@ -86,28 +119,46 @@ class DetectionModule(LightningModule):
             averaged.copy_(current)
         return self.average
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def train(self, mode: bool = True) -> "DetectionModule":
+        super().train(mode)
+        for part in filter(None, (getattr(self.detector, name) for name in self.settings["frozen"])):
+            part.eval()  # or batch norm would still move its statistics
+        return self
+
+    def forward(self, batch: Batch) -> Any:
+        return self.predictor.predict(batch)
+
+    def configure_optimizers(self) -> Any:
         pretrained = set(self.detector.backbone.body.parameters())
-        trainable = [parameter for parameter in self.detector.parameters() if parameter.requires_grad]
-        optimizer = self.optimization.build(
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = self.optimization.build_optimizer(
             [p for p in trainable if p not in pretrained], [p for p in trainable if p in pretrained]
         )
         if self.trainer.gradient_clip_val:  # clipping needs the gradients unscaled before the fused step, not in it
-            optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+            optimizer._step_supports_amp_scaling = False  # type: ignore[union-attr]
+        self._rates = self.optimization.rates(optimizer, self._total_steps)
         return optimizer
+
+    def on_train_start(self) -> None:
+        self._set_rate(self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self._seed_dropout(batch_idx)
-        report = self.measure(batch)
+        compiles = self.settings["compile"]
+        report = (_compiled_measure(compiles) if compiles else Detector.measure)(self.detector, batch, self._progress)
         terms = normalize_over_ranks(report.terms, report.counts)
-        self.step_log.add(self.global_step + 1, terms, report.metrics, batch.indices)
-        return torch.stack(list(terms.values())).sum()
+        loss = torch.stack(list(terms.values())).sum()
+        if self.step_log is not None:
+            self.step_log.add(self.global_step + 1, terms, report.metrics, batch.indices)
+        else:
+            values = {"loss": loss, **terms, **report.metrics}
+            self.log_dict({f"train/{name}": value for name, value in values.items()}, batch_size=len(batch.images))
+        return loss
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        step = self.global_step
-        for group in optimizer.param_groups:
-            group["lr"] = group["lr_factor"] * self.optimization.lr_at(step, self.trainer.total_steps)
+        step, self.last_lr = self.global_step, float(optimizer.param_groups[0]["lr"])
         optimizer.step(closure=optimizer_closure)
+        self._set_rate(step + 1)
         if self.average is not None and self.optimization.ema_decay:
             update_average(self.average, self.detector, self.optimization.ema_decay, step)
 
@@ -115,11 +166,11 @@ class DetectionModule(LightningModule):
         if ranks.count() > 1:  # batch-norm statistics differ by rank; the first rank's are the ones saved
             for buffer in self.detector.buffers():
                 dist.broadcast(buffer, src=0)
-        self.validate_batch = partial(validate_batch, self.predictor)
 
-    def validation_step(self, batch: Batch) -> None:
-        if self.data.has_val_share and not self.trainer.sanity_checking:
-            self.validated.append(self.validate_batch(batch))
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        if not self.trainer.sanity_checking:
+            detector = self.predictor if batch_idx == 0 else self.average or self.detector  # the first call updates it
+            self.validated.append(validate_batch(detector, batch, self._progress))
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:
@@ -133,13 +184,48 @@ class DetectionModule(LightningModule):
 
         figures = ranks.on_first(score_once)
         self.validation = self.validation if ranks.rank() == 0 else Validation(figures)
-        self.log_dict({f"val/{name}": value for name, value in figures.items()}, logger=False)  # for users' callbacks
+        logged = {f"val/{name}": value for name, value in figures.items()}
+        self.log_dict(logged, logger=None if self.step_log is None else False, rank_zero_only=ranks.count() > 1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add all that prediction needs, and the config, as plain data."""
-        search = self.data.proposals if isinstance(self.data.proposals, SelectiveSearch) else None
-        checkpoint["detlight"] = describe(self.predictor, self.data.size, self.data.train.category_ids, search=search)
-        checkpoint["config"] = self.config
+        """Add all that prediction needs, as plain data. A callback may have put averaged weights into `state_dict`."""
+        predictor, prefix = self.predictor, "detector." if self.average is None else "average."
+        state = checkpoint["state_dict"]
+        weights = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+        data = self.data
+        checkpoint["detlight"] = describe(predictor, data.size, data.train.category_ids, data.search, weights)
+        # Loading it again needs neither the network nor the files that the run began with.
+        fresh = {"weights": None, "backbone": checkpoint["detlight"]["backbone"]}
+        checkpoint["hyper_parameters"] = {name: fresh.get(name, value) for name, value in self.hparams.items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "detector") and not checkpoint.get("hyper_parameters"):
+            raise UserError("this checkpoint has no hyperparameters; give it to detlight.load or as model.weights")
+        self.build_detector(checkpoint["detlight"]["classes"])
+        if checkpoint["detlight"]["version"] == 1:
+            checkpoint["state_dict"] = upgrade_weights(checkpoint["state_dict"])
+
+    @property
+    def _total_steps(self) -> int:
+        if (steps := self.trainer.estimated_stepping_batches) == float("inf"):
+            raise UserError("the schedule needs a length: give the Trainer max_epochs or max_steps")
+        return int(steps)
+
+    @property
+    def _progress(self) -> Tensor:
+        """The share of the run that is done; all of it outside `fit`."""
+        done = self.global_step / self._total_steps if self.trainer.state.fn == "fit" else 1.0
+        return torch.full((), done, device=self.device)
+
+    def _set_rate(self, steps_done: int) -> None:
+        """For the coming step, so that callbacks see it. A subclass's own scheduler is left in charge."""
+        if self._rates is not None and not self.trainer.lr_scheduler_configs:
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = group.get("lr_factor", 1.0) * self._rates(steps_done)
+
+    def _note_hyperparameters(self, values: dict[str, Any]) -> None:
+        for stored in (self.hparams, self._hparams_initial):
+            stored.update({name: deepcopy(value) for name, value in values.items() if name in stored})
 
     def _seed_dropout(self, batch_idx: int) -> None:
         """Make torch's own randomness a function of the position too, so that a checkpoint needs no generator state."""
@@ -147,6 +233,22 @@ class DetectionModule(LightningModule):
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+class _SyncNorms(LayerSync):
+    """torch's converter drops the activation that some of timm's norms hold. timm's own keeps it."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # outside training it is plain batch norm
+
+
+@cache
+def _compiled_measure(compiles: bool | str) -> Callable[[Detector, Batch, Tensor], LossReport]:
+    """It takes the detector as an argument, so that a copy of the module trains its own."""
+    return torch.compile(Detector.measure, mode="reduce-overhead" if compiles == "cuda_graphs" else None)
 
 
 def normalize_over_ranks(terms: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, Tensor]:

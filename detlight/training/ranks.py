@@ -2,7 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -12,6 +15,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
+from detlight.command import print_error
 from detlight.errors import UserError
 
 T = TypeVar("T")
@@ -45,6 +49,14 @@ def launched_shape() -> tuple[int, int] | None:
     return None
 
 
+def own_cores(ranks_on_node: int) -> int:
+    """The cores that this rank may use. srun has bound each task to its own already; other launchers have not."""
+    cores = len(os.sched_getaffinity(0))
+    is_slurm_task = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "") if is_slurm_task else ""
+    return min(cores, int(granted)) if granted.isdigit() else cores // ranks_on_node
+
+
 def join(trainer: Trainer) -> None:
     """Start the other processes, if no launcher has, and connect. Lightning would do so only inside `fit`."""
     strategy = trainer.strategy
@@ -63,9 +75,41 @@ def exit_status(status: int) -> int:
     return 0 if rank() > 0 and _STARTED_BY_FIRST in os.environ else status
 
 
-def lost_contact(error: RuntimeError) -> bool:
-    """Whether this is gloo's report that another rank's process is gone; it has no type of its own."""
-    return count() > 1 and any(words in str(error) for words in ("closed by peer", "reset by peer", "Broken pipe"))
+@contextmanager
+def leaving_at_once() -> Iterator[None]:
+    """End the process if this rank alone fails, so that the others notice.
+
+    An orderly exit would wait in Lightning's hook for the other ranks, which under NCCL wait for this one.
+    """
+    try:
+        yield
+    except Exception as error:
+        if count() == 1 or isinstance(error, SharedError):
+            raise
+        if is_users := isinstance(error, UserError | OSError):
+            print_error(error)
+        else:
+            traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(2 if is_users else 1)
+
+
+@contextmanager
+def failures_explained() -> Iterator[None]:
+    """One line for the death of another process, which torch reports by errors that have no type of their own."""
+    try:
+        yield
+    except RuntimeError as error:
+        # A traceback from every other rank would bury the one line that gives the cause.
+        if count() > 1 and any(words in str(error) for words in ("closed by peer", "reset by peer", "Broken pipe")):
+            raise UserError(f"rank {rank()} stops because another rank has failed or was killed") from None
+        if str(error).startswith("DataLoader worker (pid"):
+            raise UserError(
+                "a loader's worker process was killed, most likely for lack of memory or of shared memory. "
+                "Lower data.num_workers, and run the same command again to resume."
+            ) from None
+        raise
 
 
 def say(text: str) -> None:
@@ -100,24 +144,23 @@ def gather_on_first(value: T) -> list[T]:
     return values or []
 
 
-def on_each(work: Callable[[], T]) -> list[T]:
-    """Do `work` on every rank and share what it returns. If it fails on one, it fails on all."""
+def together(work: Callable[[], T]) -> T:
+    """Do `work` on every rank, each for itself. If it fails on one, it fails on all."""
     if count() == 1:
-        return [work()]
+        return work()
+    failure = None
     try:
-        outcome: tuple[Any, str | None] = (work(), None)
+        result = work()
     except (UserError, OSError) as error:
-        outcome = (None, str(error))
-    outcomes = gather(outcome)
-    for _, message in outcomes:
-        if message is not None:
-            raise SharedError(message)
-    return [result for result, _ in outcomes]
+        failure = str(error)
+    for message in filter(None, gather(failure)):
+        raise SharedError(message)
+    return result
 
 
 def on_first(work: Callable[[], T]) -> T:
     """Do `work` on the first rank, while the others wait for its result or its error."""
-    results: list[Any] = on_each(lambda: work() if rank() == 0 else None)
+    results: list[Any] = gather(together(lambda: work() if rank() == 0 else None))
     return results[0]
 
 

@@ -14,20 +14,20 @@ from detlight.training import ranks
 
 class _Pass(NamedTuple):
     step: int
-    values: Tensor  # the loss terms, then the yardsticks
+    values: Tensor  # the loss terms, then the metrics
     images: Tensor
 
 
 class StepLog:
     def __init__(self) -> None:
         self.terms: list[str] = []
-        self.yardsticks: list[str] = []
+        self.metrics: list[str] = []
         self.unchecked: list[_Pass] = []
         self.window: list[list[float]] = []  # checked values since the last row, from all ranks
 
-    def add(self, step: int, terms: dict[str, Tensor], yardsticks: dict[str, Tensor], images: Tensor) -> None:
-        self.terms, self.yardsticks = list(terms), list(yardsticks)
-        values = torch.stack([value.detach().float() for value in (*terms.values(), *yardsticks.values())])
+    def add(self, step: int, terms: dict[str, Tensor], metrics: dict[str, Tensor], images: Tensor) -> None:
+        self.terms, self.metrics = list(terms), list(metrics)
+        values = torch.stack([value.detach().float() for value in (*terms.values(), *metrics.values())])
         self.unchecked.append(_Pass(step, values, images.clone()))  # a worker's tensor holds a file descriptor
 
     def check(self, files: np.ndarray) -> None:
@@ -51,9 +51,11 @@ class StepLog:
         for same_pass in zip(*(values for values, _ in shared), strict=True):
             self.window += same_pass
 
-    def take_means(self) -> Row:
-        """The mean of each term and yardstick since the last call."""
+    def means(self) -> Row:
+        """The mean of each term and metric over the window, under their columns' names."""
+        if not self.window:
+            return {}
         means = torch.tensor(self.window, dtype=torch.float64).nanmean(dim=0).tolist()
-        self.window = []
-        named = dict(zip(self.terms + self.yardsticks, means, strict=True))
-        return {"loss": sum(named[term] for term in self.terms)} | named
+        named = dict(zip(self.terms + self.metrics, means, strict=True))
+        named = {"loss": sum(named[term] for term in self.terms)} | named
+        return {f"train/{name}": value for name, value in named.items()}

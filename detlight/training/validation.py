@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,8 @@ from detlight.structures import Batch
 
 @dataclass(frozen=True)
 class ValidatedBatch:
-    first_image: int
-    means: dict[str, tuple[float, float]]  # of each loss term and yardstick, with the count behind it
+    images: list[int]
+    means: dict[str, tuple[float, float]]  # of each loss term and metric, with the count behind it
     terms: list[str]
     detections: DetectionTable | None
 
@@ -28,17 +29,22 @@ class Validation:
     detections: DetectionTable | None = None
 
 
-def validate_batch(detector: Detector, batch: Batch) -> ValidatedBatch:
-    report = detector.measure(batch)
+def validate_batch(detector: Detector, batch: Batch, progress: Tensor) -> ValidatedBatch:
+    """In float32 whatever the precision of training, as `evaluate` and a study's test-time variants are."""
+    with torch.autocast(batch.images.device.type, enabled=False):
+        report = detector.measure(batch, progress)
+        detections = None if detector.head is None else to_table(detector.predict(batch), batch.indices)
     means = {name: (float(term), float(report.counts[name])) for name, term in report.terms.items()}
-    means |= {name: (float(value), len(batch.images)) for name, value in report.metrics.items()}
-    detections = None if detector.head is None else to_table(detector.predict(batch), batch.indices)
-    return ValidatedBatch(int(batch.indices[0]), means, list(report.terms), detections)
+    means |= {name: (float(value), len(batch.indices)) for name, value in report.metrics.items()}
+    return ValidatedBatch(batch.indices.tolist(), means, list(report.terms), detections)
 
 
 def summarize(shares: list[list[ValidatedBatch]], annotations: Annotations) -> Validation:
     """Join the batches of all ranks, in an order that does not depend on how many ranks there are."""
-    batches = sorted((batch for share in shares for batch in share), key=lambda batch: batch.first_image)
+    distinct = {batch.images[0]: batch for share in shares for batch in share}
+    batches = [distinct[first] for first in sorted(distinct)]
+    # Images that a plain Trainer's limit_val_batches has left out are no misses.
+    annotations = annotations.keep_objects(np.isin(annotations.image_indices, [i for b in batches for i in b.images]))
     means = {
         name: _weighted_mean(torch.tensor([batch.means[name] for batch in batches], dtype=torch.float64))
         for name in batches[0].means

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detlight.config.files import read_config
+import detlight
 from detlight.data.dataset import DetectionDataset
 from detlight.data.images import load_image
 from detlight.data.rotation import draw_angle, rotated_test_set
@@ -12,8 +12,6 @@ from detlight.data.settings import Augmentation, ImageSize, Rotation
 from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.geometry import rotate_boxes, rotate_points
-from detlight.training.cli import Parts
-from detlight.training.stages import resolve
 from tests.data.writers import coco, write_coco, write_json
 
 SIZE = ImageSize(150, 330)
@@ -61,10 +59,10 @@ def test_an_ellipses_label_is_within_a_pixel_through_the_data_module(tmp_path, p
     data = {"train": str(drawn(tmp_path, portrait=portrait, copies=120)), "val": None, "batch_size": 4}
     data["size"] = {"short_side": 150, "long_side": 330, "train_short_sides": [55, 100, 150, 260]}
     data["augmentation"] = {"vertical_flip": 0.5, "rotation": {"range": list(ANY_ANGLE)}}
-    parts = Parts(resolve(read_config(["configs/instant.yaml"], {"data": data, "trainer.accelerator": "cpu"})))
-    parts.datamodule.load(parts.trainer, seed=0)
+    module = detlight.DetectionData(**data)
+    module.setup()
     angles = []
-    for batch in parts.datamodule.train_dataloader():
+    for batch in module.train_dataloader():
         np.testing.assert_allclose(batch.boxes[:, 0], [lit_box(image[0]) for image in batch.images], atol=1)
         angles += batch.angles.tolist()
     assert len(angles) == 120

@@ -17,7 +17,6 @@ from detlight.inference.datasets import detect_data_set
 from detlight.metrics.scoring import score
 from detlight.models.detector import Detector
 from detlight.runs.metrics_file import MetricsFile, read_rows
-from detlight.training.datamodule import choose_accumulation
 from detlight.training.module import DetectionModule
 from detlight.training.optimization import Optimization
 from tests.training.support import STATEFUL, TINY, assert_same_run, checkpoint, fit, flags, results
@@ -29,7 +28,7 @@ def after_each_pass(monkeypatch, action):
 
 def stop_at(monkeypatch, step, number=signal.SIGTERM):
     def action(model, batch):
-        if model.global_step == step and not model.trainer.callbacks[-1].stop_request.signal:
+        if model.global_step == step and not model.trainer.callbacks[0].stop_request.signal:
             signal.raise_signal(number)
 
     after_each_pass(monkeypatch, action)
@@ -122,7 +121,7 @@ def test_more_epochs_keep_the_earlier_outcome(tmp_path):
 
 def test_the_users_own_files_are_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("# mine")
-    with pytest.raises(UserError, match="would be overwritten"):
+    with pytest.raises(UserError, match="would overwrite"):
         fit(tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "# mine"
 
@@ -137,8 +136,8 @@ def test_each_start_without_a_run_dir_gets_a_new_folder(tmp_path, monkeypatch):
 def test_a_non_finite_loss_is_named_and_never_saved(tmp_path, monkeypatch):
     measure, seen = Detector.measure, []
 
-    def failing(self, batch):
-        report = measure(self, batch)
+    def failing(self, *arguments):
+        report, batch = measure(self, *arguments), arguments[0]
         if self.training:
             seen.append(batch.indices.tolist())
             report.terms["head_box"] = report.terms["head_box"] * (math.nan if len(seen) == 5 else 1)
@@ -187,13 +186,13 @@ def test_the_schedules_equal_torchs():
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=ours.lr)
         scheduler = make(optimizer)
         for step in range(90):
-            assert ours.lr_at(step, 90) == pytest.approx(scheduler.get_last_lr()[0])
+            assert ours.rates(optimizer, 90)(step) == pytest.approx(scheduler.get_last_lr()[0])
             optimizer.step()
             scheduler.step()
-    warming = [Optimization(lr=1, warmup_steps=4).lr_at(step, 90) for step in range(-1, 5)]
+    warming = [Optimization(lr=1, warmup_steps=4).rates(optimizer, 90)(step) for step in range(-1, 5)]
     assert [after - before for before, after in pairwise(warming)] == [0.25, 0.25, 0.25, 0.25, 0]
 
 
 @pytest.mark.parametrize(("devices", "most", "parts"), [(1, 2, 8), (4, 2, 2), (16, 2, 1), (3, 4, 2), (1, 5, 4)])
 def test_a_batch_of_sixteen_fits_any_hardware(devices, most, parts):
-    assert choose_accumulation(16, devices, most, at_least=1) == parts
+    assert detlight.DetectionData("scenes", batch_size=16, max_images_per_device=most).passes_needed(devices) == parts

@@ -2,10 +2,10 @@
 
 import pytest
 
-from detlight.config.files import read_config
+from detlight.config.build import build
 from detlight.errors import UserError
-from detlight.training.cli import Parts
-from detlight.training.stages import resolve
+from detlight.training import ranks
+from detlight.training.trainer import Trainer
 
 SRUN = {"SLURM_JOB_NAME": "job", "SLURM_PROCID": 0, "SLURM_NODEID": 0, "SLURM_LOCALID": 0}
 TWO_BY_THREE = {
@@ -16,14 +16,12 @@ TWO_BY_THREE = {
 
 @pytest.fixture
 def trainer_under(monkeypatch):
-    def build(variables, **options):
+    def trainer(variables, **options):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        return Parts(
-            resolve(read_config(["configs/instant.yaml"], {"trainer": {"accelerator": "cpu"} | options}))
-        ).trainer
+        return build(Trainer, {"accelerator": "cpu"} | options, "trainer")
 
-    return build
+    return trainer
 
 
 @pytest.mark.parametrize("launcher", TWO_BY_THREE)
@@ -43,3 +41,10 @@ def test_a_lone_slurm_task_starts_the_other_ranks_itself(trainer_under):
 def test_slurms_tasks_must_be_given_by_node(trainer_under):
     with pytest.raises(UserError, match="--ntasks-per-node"):
         trainer_under(SRUN | {"SLURM_NTASKS": 4})
+
+
+def test_cores_that_srun_has_bound_to_a_task_are_not_divided_again(trainer_under, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+    assert ranks.own_cores(ranks_on_node=4) == 2
+    trainer_under(TWO_BY_THREE["srun"] | {"SLURM_CPUS_PER_TASK": 8})
+    assert ranks.own_cores(ranks_on_node=4) == 8

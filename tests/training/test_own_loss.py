@@ -6,6 +6,7 @@ import pytest
 
 from detlight import fit
 from detlight.errors import UserError
+from detlight.runs.metrics_file import read_rows
 
 FILE = """
 from detlight.losses import BoxLoss
@@ -21,11 +22,10 @@ class Mine(BoxLoss):
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.delitem(sys.modules, "edited_loss", raising=False)
 
     def train(text):
         (tmp_path / "edited_loss.py").write_text(text)
-        sys.modules.pop("edited_loss", None)
         flags = "--config configs/instant.yaml --trainer.max_steps 1 --data.val null --wandb.mode disabled"
         loss = "{class_path: SumLoss, losses: [{class_path: edited_loss.Mine, weight: 3}]}"
         return fit.main([*flags.split(), "--run_dir", str(tmp_path / "run"), "--model.head.box_loss", loss])
@@ -60,3 +60,62 @@ def test_an_edit_is_noticed_after_the_checkpoints_were_deleted(train, tmp_path):
     (tmp_path / "run/checkpoints/last.ckpt").unlink()
     with pytest.raises(UserError, match=r"the content of edited_loss\.Mine"):
         train(FILE.replace("SCALE = 1", "SCALE = 2"))
+
+
+ELABORATE = """
+import edited_helper
+from torch import abs as measure
+from detlight.losses import BoxLoss
+OPTIONS = {"power": 1}
+OPTIONS["power"] = 2
+CALLS = []
+class Mine(BoxLoss):
+    scale = 1
+    def forward(self, match):
+        from edited_helper import shift
+        CALLS.append(1)
+        distances = measure(match.deltas - match.target_deltas) ** OPTIONS["power"]
+        return self.weight * self.scale * edited_helper.total(distances) + shift()
+Mine.scale = 2
+"""
+HELPER = "FACTOR = 1\ndef total(values):\n    return FACTOR * values.sum(-1)\ndef shift():\n    return 0\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("FACTOR = 1", "FACTOR = 2"),
+        ("return 0", "return 1"),
+        ("abs as", "square as"),
+        ('"] = 2', '"] = 33'),
+        ("Mine.scale = 2", "Mine.scale = 500"),
+    ],
+)
+def test_an_edit_is_noticed_wherever_the_class_reaches(train, tmp_path, monkeypatch, old, new):
+    monkeypatch.delitem(sys.modules, "edited_helper", raising=False)
+    helper = tmp_path / "edited_helper.py"
+    helper.write_text(HELPER)
+    assert train(ELABORATE) == 0
+    helper.write_text(f"# A remark.\n{HELPER}def unused():\n    return 5\n")
+    assert train(ELABORATE.replace("match):\n", 'match):  # why\n        """Words."""\n\n')) == 0
+    helper.write_text(HELPER.replace(old, new))
+    with pytest.raises(UserError, match=r"the content of edited_loss\.Mine"):
+        train(ELABORATE.replace(old, new))
+
+
+def test_what_a_class_changes_in_training_is_no_edit_and_what_its_user_changes_is(train, tmp_path):
+    (tmp_path / "edited_helper.py").write_text(HELPER)
+    sys.modules.pop("edited_helper", None)
+    assert [train(ELABORATE), train(ELABORATE)] == [0, 0]
+    sys.modules["edited_loss"].Mine.scale = 500
+    with pytest.raises(UserError, match=r"the content of edited_loss\.Mine"):
+        train(ELABORATE)
+
+
+def test_the_second_fit_of_one_process_trains_the_edited_code(train, tmp_path):
+    box_losses = []
+    for scale in (1, 2):
+        assert train(FILE.replace("SCALE = 1", f"SCALE = {scale}")) == 0
+        folder = (tmp_path / "run").rename(tmp_path / str(scale))
+        box_losses.append(read_rows(folder / "metrics.csv")[0]["train/head_box"])
+    assert box_losses[1] == pytest.approx(2 * box_losses[0])

@@ -6,11 +6,14 @@ import random
 import resource
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch import loops
 
 from detlight import losses
 from detlight.errors import UserError
@@ -18,7 +21,7 @@ from detlight.models.detector import Detector
 from detlight.runs.metrics_file import read_rows
 from detlight.training import ranks
 from detlight.training.module import DetectionModule
-from tests.training.support import STATEFUL, assert_same_run, checkpoint, finish, fit, flags, results, start
+from tests.training.support import STATEFUL, assert_same_run, checkpoint, finish, fit, flags, places, results, start
 
 KILLS = int(os.environ.get("DETLIGHT_TEST_KILLS", 2))
 LONG = STATEFUL | {"trainer.max_epochs": 2 + 2 * KILLS, "data.num_workers": 1, "checkpoint_minutes": 0.002}
@@ -101,6 +104,54 @@ def test_a_fault_on_one_rank_stops_all_and_keeps_the_last_checkpoint(tmp_path, r
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
+BLOCKING_EXIT = """
+import atexit, os, sys, time
+from detlight import fit
+from detlight.errors import UserError
+from detlight.training.module import DetectionModule
+
+def fail(self, *_):
+    if os.environ["RANK"] == "1":
+        atexit.register(time.sleep, 600)  # as Lightning's hook does under NCCL, while the other rank lives
+        raise UserError("a.jpg: damaged")
+
+DetectionModule.on_train_batch_end = fail
+fit.run(lambda: fit.main(sys.argv[1:]))
+"""
+
+
+def test_a_failed_rank_leaves_without_waiting_for_exit_hooks(tmp_path):
+    command = [sys.executable, "-c", BLOCKING_EXIT, *flags(tmp_path)]
+    processes = [subprocess.Popen(command, env=os.environ | place) for place in places(2)]
+    try:
+        assert [process.wait(100) for process in processes] == [2, 2]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def let_time_run_faster_on_the_second_rank():
+    if os.environ["RANK"] == "1":
+        clock = time.monotonic
+        loops.training_epoch_loop.time = SimpleNamespace(monotonic=lambda: clock() + 3600)
+
+
+def test_ranks_agree_on_when_a_duration_between_validations_is_over(tmp_path):
+    settings = {"trainer.val_check_interval": "00:00:30:00", "trainer.max_steps": 2}
+    assert finish(start(flags(tmp_path, settings), 2, let_time_run_faster_on_the_second_rank)) == [0, 0]
+    assert [row["step"] for row in read_rows(tmp_path / "metrics.csv") if "val/AP" in row] == [1, 2]
+
+
+def kill_the_workers(model):
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
+def test_a_killed_loader_worker_is_one_line(tmp_path):
+    settings = {"data.num_workers": 1, "trainer.max_epochs": 20}
+    assert finish(start(flags(tmp_path, settings), 1, partial(at_step, 1, 0, kill_the_workers))) == [2]
+
+
 def test_two_live_runs_cannot_share_a_folder(tmp_path):
     endless = {"trainer.max_epochs": 10_000}
     (process,) = start(flags(tmp_path, endless))
@@ -168,7 +219,8 @@ def remove_the_objects():
 
 
 def test_every_loss_trains_on_two_ranks_through_batches_without_objects(tmp_path):
-    choices = {name: name for name in losses.__all__ if name.endswith("Loss") and name != "BoxLoss"}
+    kinds = [getattr(losses, name) for name in losses.__all__ if name != "BoxLoss"]
+    choices = {kind.__name__: kind.__name__ for kind in kinds if issubclass(kind, losses.BoxLoss)}
     choices["SumLoss"] = {"class_path": "SumLoss", "losses": ["KLLoss", "GIoULoss"]}
     stages = [
         {"name": name, "model": {"rpn": {"box_loss": loss}, "head": {"box_loss": loss}}}

@@ -5,12 +5,10 @@ import pytest
 import yaml
 
 from detlight import fit as command
-from detlight.config.files import read_config
+from detlight.config.build import build
 from detlight.errors import UserError
-from detlight.losses import GIoULoss, KLLoss, RotationUncertaintyLoss
-from detlight.training.cli import Parts
-from detlight.training.stages import resolve
-from tests.training.support import checkpoint, fit
+from detlight.losses import BoxLoss, GIoULoss, KLLoss, RotationUncertaintyLoss
+from tests.training.support import checkpoint, fit, resolved
 
 
 @pytest.mark.parametrize(
@@ -24,7 +22,7 @@ from tests.training.support import checkpoint, fit
         ("model.head.box_loss", "nowhere.Loss", "cannot import nowhere.Loss"),
         ("model.head.box_loss", "torch.nn.L1Loss", "not a subclass"),
         ("model.head.box_loss", "{class_path: SumLoss, losses: []}", "at least one loss"),
-        ("model.head.samples", 0, "model.head.samples must be above 0"),
+        ("model.head.samples", 0, "model.head.samples: 0 does not fit"),
         ("model.optimization.optimizer", "adam", "Did you mean 'adamw'"),
         ("model.optimization.lr", "fast", "model.optimization.lr: 'fast'"),
         ("model.optimization.milestones", [8, 11], "fractions of the run"),
@@ -38,8 +36,13 @@ from tests.training.support import checkpoint, fit
         ("trainer.precision", "bf16-true", "round the boxes"),
         ("trainer.precision", "8", "precision"),
         ("trainer.accelerator", "abacus", "abacus"),
-        ("trainer.default_root_dir", "x", "run_dir"),
+        ("trainer.default_root_dir", "x", "cannot be set"),
         ("stages", [{"name": "a"}, {"name": "b", "model": {"weights": "c"}}], "stage b: model.weights: c"),
+        ("stages", [{"name": "a"}, {"name": "b", "data.batch_size": 0}], "data.batch_size"),
+        ("trainer.callbacks", "{class_path: GradientAccumulationScheduler, scheduling: {1: 2}}", "cannot work"),
+        ("trainer.callbacks", [{"class_path": "StochasticWeightAveraging", "swa_lrs": 0.1}], "use WeightAveraging"),
+        ("trainer.callbacks", [{"class_path": "EarlyStoping"}], "Did you mean 'EarlyStopping'"),
+        ("trainer.max_time", "soon", "DD:HH:MM:SS"),
         ("stages", [{"name": "../a"}], "cannot name"),
     ],
 )
@@ -52,8 +55,8 @@ def test_a_mistake_is_one_line_before_anything_is_written(tmp_path, key, value, 
 
 def test_nested_losses_by_their_short_names():
     loss = "{class_path: RotationUncertaintyLoss, loss: {class_path: SumLoss, losses: [KLLoss, GIoULoss]}}"
-    config = resolve(read_config(["configs/instant.yaml"], ["--model.head.box_loss", loss]))
-    built = Parts(config).config_init.model.architecture[2].box_loss
+    config = resolved(overrides=["--model.head.box_loss", loss])
+    built = build(BoxLoss, config["model"]["head"]["box_loss"], "model.head.box_loss")
     assert isinstance(built, RotationUncertaintyLoss)
     assert [(type(each), each.weight) for each in built.loss.losses] == [(KLLoss, 1), (GIoULoss, 10)]
 
@@ -73,7 +76,7 @@ def test_a_loss_from_a_file_beside_the_config_trains(tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text(f"extends: configs/instant.yaml\n{line}")
     assert fit(tmp_path / "run", {"config": tmp_path / "mine.yaml", "trainer.max_steps": 1}) == 0
     stored = checkpoint(tmp_path / "run")["config"]["model"]["head"]["box_loss"]
-    assert stored == {"class_path": "loss_beside.Power", "init_args": {"power": 2, "weight": 0.5}}
+    assert stored == {"class_path": "loss_beside.Power", "power": 2, "weight": 0.5}
 
 
 def test_the_printed_config_is_complete_and_resolves_to_itself(capsys):
@@ -81,7 +84,7 @@ def test_the_printed_config_is_complete_and_resolves_to_itself(capsys):
     printed = yaml.safe_load(capsys.readouterr().out)
     assert printed["model"]["postprocess"]["nms_iou"] == 0.5
     assert "gradient_clip_val" in printed["trainer"]
-    assert resolve(printed) == printed
+    assert resolved([printed]) == printed
 
 
 def test_help_imports_no_torch():

@@ -66,7 +66,7 @@ def test_steps_three_and_four_leave_the_backbone_alone(alternated):
 
 def test_the_top_folder_ends_as_an_ordinary_run(alternated):
     detector = detlight.load(alternated / "checkpoints/last.ckpt", device="cpu").detector
-    assert [name for name, _ in detector.named_children()] == ["backbone", "rpn", "head"]
+    assert [name for name, _ in detector.named_children()] == ["backbone", "rpn", "head", "postprocess"]
     total, last = results(alternated), results(alternated / "fast_rcnn2")
     assert (total["AP50"], total["steps"]) == (last["AP50"], 12)
     assert total["train_seconds"] > last["train_seconds"]

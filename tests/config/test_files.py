@@ -1,3 +1,4 @@
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detlight.config import files as config_module
-from detlight.config.files import as_class_choice, differing_keys, merge, read_config, to_yaml
+from detlight.config.files import merge, read_layers, tidy, to_yaml
 from detlight.errors import UserError
+from tests.training.support import resolved
+
+
+def read_config(files, flags=()):
+    return reduce(merge, map(tidy, read_layers(files, flags)), {})
 
 
 def read(tmp_path, content, *flags):
@@ -51,9 +57,18 @@ def test_a_bad_file_gets_one_line(tmp_path, content, message):
 
 
 def test_flags_that_name_things_stay_text():
-    flags = ["--run_dir", "1e-4", "--data.train", "scenes:count=4,seed=0", "--a", "b: #c", "--n", "-1", "--z", "null"]
-    expected = {"run_dir": "1e-4", "data": {"train": "scenes:count=4,seed=0"}, "a": "b: #c", "n": -1, "z": None}
-    assert read_config([], flags) == expected
+    flags = ["--run_dir", "1e-4", "--wandb.name", "b: #c", "--wandb.group=007", "--model.optimization.lr", "1e-4"]
+    config = resolved(overrides=[*flags, "--data.val", "null"])
+    assert (config["run_dir"], config["wandb"]["name"], config["wandb"]["group"]) == ("1e-4", "b: #c", "007")
+    assert (config["model"]["optimization"]["lr"], config["data"]["val"]) == (0.0001, None)
+
+
+def test_a_capitalised_name_is_no_class(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("Train", "old.Train"):
+        (tmp_path / name).mkdir()
+    config = resolved(["configs/instant.yaml", {"data.train": "old.Train"}], ["--data.train", "Train"])
+    assert config["data"]["train"] == str(tmp_path / "Train")
 
 
 @pytest.mark.parametrize("flags", [["--a"], ["--a", "--b", "1"], ["--a", "1", "2"], ["--a", "[1"]])
@@ -73,26 +88,28 @@ def test_a_shipped_config_is_found_inside_an_installed_package(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("overlay", "path", "arguments"),
+    ("overlay", "name", "weight"),
     [
-        ("GIoULoss", "GIoULoss", {}),
-        ({"class_path": "GIoULoss", "weight": 3}, "GIoULoss", {"weight": 3}),
-        ({"class_path": "mine.SmoothL1Loss"}, "mine.SmoothL1Loss", {}),
-        ("SmoothL1Loss", "detlight.losses.SmoothL1Loss", {"beta": 1, "weight": 2}),
-        ({"weight": 3}, "detlight.losses.SmoothL1Loss", {"beta": 1, "weight": 3}),
-        ({"init_args": {"weight": 3}}, "detlight.losses.SmoothL1Loss", {"beta": 1, "weight": 3}),
+        ("GIoULoss", "GIoULoss", 10),
+        ({"class_path": "GIoULoss", "weight": 3}, "GIoULoss", 3),
+        ("SmoothL1Loss", "SmoothL1Loss", 2),
+        ({"weight": 3}, "SmoothL1Loss", 3),
+        ({"init_args": {"weight": 3}}, "SmoothL1Loss", 3),
     ],
 )
-def test_arguments_survive_only_while_the_class_stays(overlay, path, arguments):
+def test_arguments_survive_only_while_the_class_stays(overlay, name, weight):
     base = {"class_path": "detlight.losses.SmoothL1Loss", "init_args": {"beta": 1, "weight": 2}}
-    assert as_class_choice(merge(base, overlay)) == {"class_path": path, "init_args": arguments}
+    layers = [{"model.head.box_loss": loss} for loss in (base, overlay)]
+    loss = resolved(["configs/instant.yaml", *layers])["model"]["head"]["box_loss"]
+    assert (loss["class_path"], loss["weight"], loss.get("beta", 1)) == (f"detlight.losses.{name}", weight, 1)
 
 
-def test_a_flag_reaches_a_stage_by_name(tmp_path):
-    text = "stages: [{name: one, x: 1}, {name: two, x: 2}]"
-    assert read(tmp_path, text, "--stages.two.x", "5")["stages"] == [{"name": "one", "x": 1}, {"name": "two", "x": 5}]
+def test_a_flag_reaches_a_stage_by_name():
+    sources = ["configs/instant.yaml", {"stages": [{"name": "one", "data.batch_size": 1}, {"name": "two"}]}]
+    stages = resolved(sources, ["--stages.two.data.batch_size", "5"])["stages"]
+    assert stages == [{"name": "one", "data": {"batch_size": 1}}, {"name": "two", "data": {"batch_size": 5}}]
     with pytest.raises(UserError, match="Did you mean 'two'"):
-        read(tmp_path, text, "--stages.twoo.x", "5")
+        resolved(sources, ["--stages.twoo.x", "5"])
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("a1e-.:# é\n", max_size=5)
@@ -105,4 +122,3 @@ configs = st.dictionaries(keys, st.recursive(leaves, lambda inner: st.dictionari
 def test_a_written_config_reads_back_the_same(tmp_path_factory, config):
     again = read(tmp_path_factory.getbasetemp(), to_yaml(config))
     assert again == config
-    assert differing_keys(again, config) == {}
