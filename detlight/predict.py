@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"{len(rows):,} detections in {len(results):,} images are in {out}{skipped}", flush=True)
 
     if arguments.pictures:
-        choices = arguments.draw_score, getattr(predictor, "best_threshold", None), DEFAULT_THRESHOLD
+        choices = arguments.draw_score, predictor.best_threshold, DEFAULT_THRESHOLD
         least = next(value for value in choices if value is not None)
         with outputs.writing():
             failures += _for_each_image(

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 
 SHORTER = {
     "configs/demo.yaml": "configs/instant.yaml",
-    'configs/uncertainty.yaml"': 'configs/instant.yaml", "--model.head.box_loss", "KLLoss"',
+    'configs/uncertainty.yaml", {': 'configs/instant.yaml", {"model.head.box_loss": "KLLoss", ',
     "count=200": "count=30",
 }
 

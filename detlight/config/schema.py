@@ -127,7 +127,7 @@ def _is_data(value: Any) -> bool:
 
 def _is_part(default: Any, hint: Any) -> bool:
     """Whether this default is a class that the key takes, or an object that can be described by its arguments."""
-    return any(map(base_of, options_of(hint))) and (inspect.isclass(default) or bool(arguments_of(type(default))))
+    return any(map(base_of, options_of(hint))) and (inspect.isclass(default) or bool(arguments_of(default.__class__)))
 
 
 def _is_object(value: Any) -> bool:

@@ -1,13 +1,25 @@
 """How many proposals and detections per image a data set calls for. Nothing here imports torch."""
 
+from typing import Any
+
 from detlight.annotations import Annotations
+from detlight.config.files import flatten
 from detlight.metrics.protocols import detection_cap
 
-FEWEST_PROPOSALS, PROPOSALS_PER_DETECTION = 1000, 5
+PROPOSALS_PER_DETECTION = 5
+USUAL = {"postprocess.max_detections": 100, "rpn.test_candidates": 1000, "rpn.test_proposals": 1000}
+
+
+def automatic_caps(description: dict[str, Any]) -> list[str]:
+    """Those that nobody had set for this checkpoint. Of one that does not say, those that are at their usual values."""
+    if "automatic" in description:
+        return [key for key in USUAL if f"model.{key}" in description["automatic"]]
+    values = flatten({part: description[part] for part in ("rpn", "postprocess")})
+    return [key for key, value in USUAL.items() if values.get(key) == value]
 
 
 def caps_for(*data_sets: Annotations) -> dict[str, int]:
     """By dotted key under `model`. COCO's and VOC's own data get the usual 100 detections from 1,000 proposals."""
     detections = max(map(detection_cap, data_sets))
-    proposals = max(FEWEST_PROPOSALS, PROPOSALS_PER_DETECTION * detections)
+    proposals = max(USUAL["rpn.test_proposals"], PROPOSALS_PER_DETECTION * detections)
     return {"postprocess.max_detections": detections, "rpn.test_candidates": proposals, "rpn.test_proposals": proposals}

@@ -23,6 +23,7 @@ GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is faster
 
 def detect_data_set(predictor: Predictor, annotations: Annotations) -> DetectionTable:
     """`annotations` must list the predictor's classes, as `align_classes` makes them."""
+    predictor.raise_caps(annotations)
     needs_proposals = predictor.detector.rpn is None
     proposals = cached_selective_search(annotations, predictor.required_search()) if needs_proposals else None
     batches = _batches(predictor, annotations, proposals, "Detecting")

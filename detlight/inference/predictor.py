@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from detlight.annotations import Annotations
 from detlight.data.images import read_image, resize_image, rgb_pixels
 from detlight.data.selective_search import SelectiveSearch, selective_search
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
+from detlight.inference.caps import automatic_caps, caps_for
 from detlight.models.checkpoints import read_checkpoint, rebuild
 from detlight.models.compression import compress_head
 from detlight.models.detector import Detector
@@ -43,6 +45,15 @@ class Predictor:
     size: ImageSize
     category_ids: tuple[int | str, ...]
     search: SelectiveSearch | None = None  # for a detector without an RPN
+    best_threshold: float | None = None  # the score with the best F1 in validation
+    automatic_caps: Sequence[str] = ()  # those that rise with the data
+
+    def raise_caps(self, annotations: Annotations) -> None:
+        """Allow as many proposals and detections as this data calls for, where the user has set no number."""
+        for key, cap in caps_for(annotations).items():
+            part, _, name = key.partition(".")
+            if key in self.automatic_caps:
+                setattr(owner := getattr(self.detector, part), name, max(cap, getattr(owner, name)))
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -101,7 +112,9 @@ def load(
         accelerate(detector)
         fix_weights(detector)
     search = description["search"] and SelectiveSearch(**description["search"])
-    return Predictor(detector, ImageSize(**description["size"]), tuple(description["category_ids"]), search)
+    caps = [key for key in automatic_caps(description) if key.removeprefix("postprocess.") not in postprocess]
+    size, category_ids = ImageSize(**description["size"]), tuple(description["category_ids"])
+    return Predictor(detector, size, category_ids, search, description.get("best_threshold"), caps)
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:

@@ -59,7 +59,8 @@ def current_code() -> Iterator[None]:
     for name in edited:  # Python would tell an edit only by the file's length and a time in whole seconds
         Path(importlib.util.cache_from_source(str(_loaded[name][0]))).unlink(missing_ok=True)
     importlib.invalidate_caches()
-    before, reloaded = dict(sys.modules), list[bytes]()
+    before: dict[str, Any] = dict(sys.modules)
+    reloaded: list[bytes] = []
     try:
         for name in filter(_loaded.__contains__, before):  # a module comes after those that it imports
             file, text, spec = _loaded[name]

@@ -31,6 +31,7 @@ class RunFolder:
         self.detections = self.path / "detections.json"
         self.results = self.path / "results.json"
         self.pictures = self.path / "pictures"
+        self.diagnostics = self.path / "diagnostics"
 
     def record(self) -> Record | None:
         return read_record(self.path)
@@ -78,7 +79,10 @@ class RunFolder:
         return Outputs(self.path, "fit", recognize=is_earlier_picture, option="--run_dir")
 
     def picture_files(self) -> list[Path]:
-        return [self.pictures / f"val_{number + 1}.jpg" for number in range(PICTURES)]
+        from detlight.reports import diagnostics  # not at the top: Matplotlib takes half a second
+
+        examples = [self.pictures / f"val_{number + 1}.jpg" for number in range(PICTURES)]
+        return examples + [self.diagnostics / name for name in diagnostics.FILES]
 
     def refuse(self, changes: Changes) -> None:
         if changes:

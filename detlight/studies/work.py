@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -30,7 +31,8 @@ def prepare_task(task: Task, inputs: Inputs) -> dict[str, Fit]:
     stages = resolve(task.layers, task.like)
     for config, _ in stages.values():
         config["trainer"]["devices"] = devices_of(config)
-    return prepare(stages, task.folder, inputs, task.like, task.chosen)
+    fits = prepare(stages, task.folder, inputs, task.like, task.chosen)
+    return {name: replace(fit, diagnoses=False) for name, fit in fits.items()}
 
 
 def carry_out(task: Task) -> int:

@@ -3,9 +3,9 @@
 from detlight.annotations import Annotations
 from detlight.config.files import Config, flatten, merge, tidy
 from detlight.config.schema import AUTO
-from detlight.inference.caps import caps_for
+from detlight.inference.caps import USUAL, caps_for
 
-CAPS = ("model.postprocess.max_detections", "model.rpn.test_candidates", "model.rpn.test_proposals")
+CAPS = tuple(f"model.{key}" for key in USUAL)
 KEYS = CAPS
 BY_DEFAULT = dict.fromkeys(CAPS, AUTO)
 

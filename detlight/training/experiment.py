@@ -55,6 +55,8 @@ def carry_out(top: RunFolder, fits: dict[str, Fit]) -> None:
     ranks.say(f"Finished. Results, metrics and checkpoints are in {top.path}")
     if top.pictures.exists():
         ranks.say(f"Pictures of the detections are in {top.pictures}")
+    if top.diagnostics.exists():
+        ranks.say(f"The worst images and a plot for choosing the score threshold are in {top.diagnostics}")
 
 
 def is_finished(top: RunFolder, fits: dict[str, Fit]) -> bool:
@@ -130,7 +132,7 @@ def _train(fit: Fit, began: float) -> int | None:
             trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
         else:
             _solve(config["solver"], recorder)
-        recorder.finish()
+        recorder.finish(fit.diagnoses)
         return recorder.requested_status()
 
 

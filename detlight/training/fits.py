@@ -34,6 +34,7 @@ class Fit:
     chosen: Config  # what each `auto` came to
     train: Annotations
     val: Annotations | None
+    diagnoses: bool = True  # whether it ends by drawing its mistakes, which a study's comparison does instead
 
     @property
     def folder(self) -> RunFolder:

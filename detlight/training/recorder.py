@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 
 from detlight.data.results import write_coco_results
 from detlight.errors import UserError
+from detlight.reports.diagnostics import save_diagnostics
 from detlight.reports.tables import print_scores
 from detlight.runs.folder import RunFolder
 from detlight.runs.metrics_file import Row
@@ -106,7 +107,7 @@ class Recorder(Callback):
     def on_validation_end(self, *_: Any) -> None:
         self.clock.switch("data")
 
-    def finish(self) -> None:
+    def finish(self, diagnose: bool) -> None:
         """Write what a finished run leaves behind. results.json marks it as finished, and pictures come after it."""
         self._check()
         # An early stop may come without a validation, and a callback may change the weights at the very end.
@@ -138,7 +139,7 @@ class Recorder(Callback):
             if "stopped_early" in results:
                 print(f"A callback stopped the run early, at step {steps} of {self.trainer.total_steps}.")
             per_class = validation.scores.per_class if validation.scores else {}
-            self.logs.send_last(row | collected, per_class, self._draw(validation))
+            self.logs.send_last(row | collected, per_class, self._draw(validation, diagnose))
 
         ranks.on_first(write)
 
@@ -217,6 +218,8 @@ class Recorder(Callback):
         self.best = merit if improved else self.best
         checkpoint = self.trainer.checkpoint() | {"config": self.record.config} | extras
         checkpoint["detlight"]["automatic"] = list(self.record.chosen)
+        if validation and validation.scores and validation.scores.best_threshold:
+            checkpoint["detlight"]["best_threshold"] = float(validation.scores.best_threshold["score"])
 
         def commit() -> None:
             if not self.is_adopted:  # only now, so that the folder never describes a run that did not happen
@@ -227,13 +230,15 @@ class Recorder(Callback):
 
         save_checkpoints(self.folder, checkpoint, improved or (bool(extras) and self.best is None), commit)
 
-    def _draw(self, validation: Validation) -> list[Example]:
+    def _draw(self, validation: Validation, diagnose: bool) -> list[Example]:
         examples: list[Example] = []
         try:
             if self.data.val is not None and validation.detections is not None:
                 examples = choose_examples(self.data.val, validation.detections)
                 with self.folder.guard().check(self.folder.picture_files()).writing(clear=True):
                     save_pictures(self.folder, examples)
+                    if diagnose and validation.scores:
+                        save_diagnostics(self.folder.diagnostics, validation.scores)
         except (UserError, OSError) as error:
             print(f"warning: the results are saved, but not all pictures: {error}", file=sys.stderr)
         return examples

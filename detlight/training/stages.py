@@ -14,7 +14,9 @@ from detlight.runs.record import Record
 from detlight.storage import write_json
 
 ONLY = ""  # stands for the one fit of a config without stages
-STAGE_NAME = re.compile(r"(?!(checkpoints|pictures|wandb|selective_search|unfinished|finished-at-.*)$)\w[\w-]*")
+STAGE_NAME = re.compile(
+    r"(?!(checkpoints|pictures|diagnostics|wandb|selective_search|unfinished|finished-at-.*)$)\w[\w-]*"
+)
 SHARED_KEYS = ("run_dir", "stages", "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy")
 
 

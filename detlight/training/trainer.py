@@ -49,7 +49,7 @@ class Trainer(pl.Trainer):
     steps_per_epoch: int
     total_steps: int
     _val_check_time_interval: float | None
-    val_check_interval: float | None = None  # Lightning leaves it unset for a duration
+    val_check_interval: Any = None  # Lightning leaves it unset for a duration
 
     def __init__(
         self,

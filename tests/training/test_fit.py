@@ -72,6 +72,9 @@ def test_the_folder_records_the_run(unbroken):
     assert json.loads((unbroken / "run.json").read_text())["starts"][0]["versions"]["torch"] in torch.__version__
     assert results(unbroken)["train_seconds"] > 0
     assert len(list(unbroken.glob("pictures/*.jpg"))) == 5
+    assert {"threshold.png", "worst_1.jpg"} <= {path.name for path in unbroken.glob("diagnostics/*")}
+    threshold = detlight.load(unbroken / "checkpoints/last.ckpt", device="cpu").best_threshold
+    assert threshold == results(unbroken)["best_threshold"]["score"]
 
 
 def test_a_run_stopped_again_and_again_ends_as_if_unbroken(unbroken, tmp_path, monkeypatch):

@@ -171,7 +171,7 @@ def test_metrics_that_a_spreadsheet_saved_are_read_the_same(tmp_path):
     assert read_rows(path)[: len(rows)] == rows
 
 
-def test_the_caps_rise_with_the_data_unless_they_are_given(tmp_path):
+def test_the_caps_rise_with_the_data_unless_they_are_given(tmp_path, capsys):
     labels = write_photos(tmp_path / "photos", "scenes:count=4,seed=0,size=64")
     content = json.loads(labels.read_text())
     cells = [[4 * column, 4 * row, 3, 3] for row in range(14) for column in range(14)]
@@ -183,6 +183,15 @@ def test_the_caps_rise_with_the_data_unless_they_are_given(tmp_path):
     cap = yaml.safe_load((tmp_path / "auto/config.yaml").read_text())["model"]["postprocess"]["max_detections"]
     assert results(tmp_path / "auto")["max_detections"] == cap > 200
     assert results(tmp_path / "auto")["detections"] > 4 * 120 == results(tmp_path / "given")["detections"]
+    # A detector that has seen no crowd meets one in `evaluate`.
+    assert fit(tmp_path / "sparse", SHORT | {"model.rpn.test_proposals": 100}) == 0
+    flags = ["--checkpoint", tmp_path / "sparse/checkpoints/last.ckpt", "--truth", labels, "--score_threshold", 0]
+    counts = []
+    for given in ([], ["--max_detections", 100]):
+        capsys.readouterr()
+        evaluate.main([*map(str, flags + given), "--json"])
+        counts.append(json.loads(capsys.readouterr().out)["detections"])
+    assert counts[0] > counts[1] == 4 * 100
 
 
 def test_a_run_is_scored_in_float32_whatever_it_trains_in(tmp_path):
