@@ -91,7 +91,7 @@ def find_class(name: Any, base: type, key: str, trusted: bool = True) -> type:
     """The subclass of `base` with this import path, or the stock one of this name."""
     kind: Any = name
     if isinstance(name, str) and "." not in name:
-        stock = {each.__name__: each for each in _subclasses(base) if _is_stock(each, base)}
+        stock = stock_classes(base)
         if name not in stock:
             hint = did_you_mean(name, stock) or f" The choices are {', '.join(sorted(stock)) or 'none'}."
             raise UserError(f"{key}: there is no class {name!r}.{hint} Name one of your own as my_file.MyClass.")
@@ -105,6 +105,11 @@ def find_class(name: Any, base: type, key: str, trusted: bool = True) -> type:
     if "<locals>" in kind.__qualname__:
         raise UserError(f"{key}: define {kind.__name__} at the top level of a file, so that a config can name it")
     return kind
+
+
+def stock_classes(base: type) -> dict[str, type]:
+    """Those that a config can name without their module."""
+    return {kind.__name__: kind for kind in _subclasses(base) if _is_stock(kind, base)}
 
 
 class UntrustedClass(UserError):

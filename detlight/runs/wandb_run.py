@@ -25,14 +25,27 @@ BuildMedia = Callable[[], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class WandbSettings:
-    mode: Literal["auto", "offline", "disabled"] = "auto"  # auto also obeys WANDB_MODE
-    project: str | None = None  # default: WANDB_PROJECT, or "detlight"
+    """Weights & Biases: online if you are logged in, and otherwise offline, in the run's folder.
+
+    Args:
+        mode: Or `offline` or `disabled`. `auto` obeys `WANDB_MODE`.
+        project: Null for `WANDB_PROJECT`, or else `detlight`.
+        entity: The user or team.
+        group: In a study, null stands for its folder's name.
+        job_type: In a study, the variant.
+        name: Null for the run folder's.
+        tags: As in W&B.
+        log_images: Send the six drawn validation images, with boxes as overlays. Otherwise no image leaves the machine.
+    """
+
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str | None = None
     entity: str | None = None
-    group: str | None = None  # in a study: its folder's name
-    job_type: str | None = None  # in a study: the variant
-    name: str | None = None  # default: the run folder's
+    group: str | None = None
+    job_type: str | None = None
+    name: str | None = None
     tags: tuple[str, ...] = ()
-    log_images: bool = False  # send the drawn validation images, with boxes that can be switched on and off
+    log_images: bool = False
 
     @property
     def project_name(self) -> str:

@@ -37,7 +37,7 @@ UNSUPPORTED = {
 
 
 class Trainer(pl.Trainer):
-    """The `trainer` section of a config: the options of Lightning's Trainer, less those that `fit` sets itself."""
+    """The options of Lightning's Trainer, less those that `fit` sets itself. [Configs](configs.md#trainer) has more."""
 
     context = (
         *("default_root_dir", "enable_checkpointing", "use_distributed_sampler", "reload_dataloaders_every_n_epochs"),
