@@ -4,6 +4,8 @@ import argparse
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
+from itertools import product
 
 import numpy as np
 import torch
@@ -11,14 +13,15 @@ import torchvision.ops as tv
 from torch import Tensor
 from torchvision.models.detection._utils import Matcher
 
-from benchmarks.timing import compare, print_table
+from benchmarks.timing import Comparison, compare, print_table
 from detlight import ops
 from detlight.native import load_kernels
 
 HEIGHT, WIDTH, CHANNELS, REGIONS = 800, 1216, 256, 512
 STRIDES = (4, 8, 16, 32)
 
-Case = tuple[str, Callable[[], object], Callable[[], object]]
+Work = Callable[[], object]
+Case = tuple[str, Work, Work]
 
 
 def random_boxes(count: int, per_cluster: int = 1) -> Tensor:
@@ -46,6 +49,10 @@ def nms_cases() -> Iterator[Case]:
         lambda: ops.padded_nms(boxes, scores, 0.7, 2000, groups=levels),
         lambda: [tv.batched_nms(boxes[i], scores[i], levels, 0.7)[:2000] for i in range(2)],
     )
+    for count, classes in ((100, 20), (5000, 80), (125000, 1200), (250000, 1200)):
+        arguments = random_boxes(count, 20), torch.rand(count), torch.randint(classes, (count,)), 0.5
+        name = f"Batched NMS, {count:,} boxes of {classes:,} classes"
+        yield name, partial(ops.batched_nms, *arguments), partial(tv.batched_nms, *arguments)
 
 
 def both_passes(
@@ -55,7 +62,7 @@ def both_passes(
     our_maps = [level.clone(memory_format=layout).requires_grad_() for level in maps]
     peer_maps = [level.clone().requires_grad_() for level in maps]
 
-    def backward(result: Tensor, inputs: list[Tensor]) -> Callable[[], object]:
+    def backward(result: Tensor, inputs: list[Tensor]) -> Work:
         return partial(torch.autograd.grad, result, inputs, torch.randn_like(result), retain_graph=True)
 
     yield f"{name}, forward", partial(ours, *our_maps), partial(peer, *peer_maps)
@@ -89,13 +96,16 @@ def region_cases() -> Iterator[Case]:
     )
 
 
-def matching_cases() -> Iterator[Case]:
+def pyramid_anchors(height: int = HEIGHT) -> Tensor:
     shapes = torch.tensor([[-1.41, -0.71, 1.41, 0.71], [-1, -1, 1, 1], [-0.71, -1.41, 0.71, 1.41]]) * 4
-    grids = [torch.cartesian_prod(torch.arange(HEIGHT // s), torch.arange(WIDTH // s)).flip(1) for s in STRIDES]
-    anchors = torch.cat(
+    grids = [torch.cartesian_prod(torch.arange(height // s), torch.arange(WIDTH // s)).flip(1) for s in STRIDES]
+    return torch.cat(
         [(grid.repeat(1, 2)[:, None] + shapes).flatten(0, 1) * s for grid, s in zip(grids, STRIDES, strict=True)]
     )
-    matcher = Matcher(0.7, 0.3, allow_low_quality_matches=True)
+
+
+def matching_cases() -> Iterator[Case]:
+    anchors, matcher = pyramid_anchors(), Matcher(0.7, 0.3, allow_low_quality_matches=True)
     for count in (7, 100):
         targets, everyone = random_boxes(count), torch.ones(1, count, dtype=torch.bool)
         yield (
@@ -141,14 +151,92 @@ def soft_nms_cases() -> Iterator[Case]:
         )
 
 
-GROUPS = {"nms": nms_cases, "regions": region_cases, "matching": matching_cases, "soft_nms": soft_nms_cases}
+def nms_work(boxes: int = 12000) -> Work:
+    return partial(ops.nms, random_boxes(boxes, 20), torch.rand(boxes), 0.5)
 
 
-def built_on(device: torch.device, group: str) -> list[Case]:
+def batched_nms_work(boxes: int = 25000, groups: int = 120) -> Work:
+    return partial(ops.batched_nms, random_boxes(boxes, 20), torch.rand(boxes), torch.randint(groups, (boxes,)), 0.5)
+
+
+def segments_of_boxes(segments: int, boxes: int) -> tuple[Tensor, Tensor]:
+    return torch.stack([random_boxes(boxes, 20) for _ in range(segments)]), torch.rand(segments, boxes)
+
+
+def padded_nms_work(boxes: int = 10000, groups: int = 5, segments: int = 2, top_k: int = 2000) -> Work:
+    ids = torch.randint(groups, (boxes,))
+    return partial(ops.padded_nms, *segments_of_boxes(segments, boxes), 0.7, top_k, groups=ids)
+
+
+def soft_nms_work(boxes: int = 1000) -> Work:
+    return partial(ops.soft_nms, random_boxes(boxes, 20), torch.rand(boxes))
+
+
+def padded_soft_nms_work(boxes: int = 1000, segments: int = 20, top_k: int = 100) -> Work:
+    return partial(ops.padded_soft_nms, *segments_of_boxes(segments, boxes), top_k)
+
+
+def voting_work(boxes: int = 1000, segments: int = 20, kept: int = 100) -> Work:
+    corners, scores = segments_of_boxes(segments, boxes)
+    keep = torch.randint(boxes, (segments, kept))
+    return partial(ops.padded_variance_voting, corners, torch.ones_like(corners), scores > 0, keep)
+
+
+def matching_work(anchors: int = 1, targets: int = 100, images: int = 2) -> Work:
+    """`anchors` counts pyramids, of an image that is so many times as tall."""
+    objects, scores = segments_of_boxes(images, targets)
+    return partial(ops.match_boxes, pyramid_anchors(anchors * HEIGHT), objects, scores >= 0, scores < 0)
+
+
+def roi_work(op: Callable[..., Tensor], backward: bool, rois: int = REGIONS, images: int = 2) -> Work:
+    """`rois` for each image, on four levels of 64 channels."""
+    maps = [torch.randn(images, HEIGHT // s, WIDTH // s, 64).permute(0, 3, 1, 2).requires_grad_() for s in STRIDES]
+    boxes = random_boxes(images * rois)
+    rows = torch.cat([torch.arange(len(boxes))[:, None] // rois, boxes], 1)
+    forward = partial(op, maps, rows, tv.poolers.LevelMapper(2, 5)([boxes]).clamp(0, 3), [1 / s for s in STRIDES], 7)
+    result = forward()
+    return (
+        partial(torch.autograd.grad, result, maps, torch.randn_like(result), retain_graph=True) if backward else forward
+    )
+
+
+def growth_cases() -> Iterator[Case]:
+    """Each op at its usual size, beside itself with ten times as much along one axis."""
+    makers: dict[str, Callable[..., Work]] = {
+        "nms": nms_work,
+        "batched_nms": batched_nms_work,
+        "padded_nms": padded_nms_work,
+        "soft_nms": soft_nms_work,
+        "padded_soft_nms": padded_soft_nms_work,
+        "padded_variance_voting": voting_work,
+        "match_boxes": matching_work,
+    }
+    for op, backward in product((ops.pyramid_roi_align, ops.pyramid_roi_pool), (False, True)):
+        makers[f"{op.__name__}, {'backward' if backward else 'forward'}"] = partial(roi_work, op, backward)
+    for name, make in makers.items():
+        for axis, usual in signature(make).parameters.items():
+            yield f"{name}: {axis} from {usual.default:,}", make(), make(**{axis: 10 * usual.default})
+
+
+GROUPS = {
+    "nms": nms_cases,
+    "regions": region_cases,
+    "matching": matching_cases,
+    "soft_nms": soft_nms_cases,
+    "growth": growth_cases,
+}
+
+
+def built_on(device: torch.device, group: str) -> Iterator[Case]:
     # The default device is set only while the inputs are made, because it slows every torch call.
     torch.manual_seed(0)
-    with device:
-        return list(GROUPS[group]())
+    cases = GROUPS[group]()
+    while True:
+        with device:
+            case = next(cases, None)
+        if case is None:
+            return
+        yield case
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -166,8 +254,16 @@ def main(argv: list[str] | None = None) -> None:
     )
     print(f"Ops in float32 on {hardware}\n")
     wait = partial(torch.cuda.synchronize, device) if on_gpu else lambda: None
-    cases = (case for group in arguments.only for case in built_on(device, group))
-    print_table(compare(*case, rounds=arguments.rounds, wait=wait) for case in cases)
+
+    def timed(groups: list[str]) -> Iterator[Comparison]:
+        cases = (case for group in groups for case in built_on(device, group))
+        return (compare(*case, rounds=arguments.rounds, wait=wait) for case in cases)
+
+    if against_torchvision := [group for group in arguments.only if group != "growth"]:
+        print_table(timed(against_torchvision))
+    if "growth" in arguments.only:
+        print("\nGrowth along one axis; a ratio of 10 is linear\n")
+        print_table(timed(["growth"]), peer="at ten times the size")
 
 
 if __name__ == "__main__":

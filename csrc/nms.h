@@ -23,6 +23,7 @@ struct NmsTask {
   int64_t* keep;         // [S, top_k], padded with -1
   int64_t* counts;       // [S]
   const int64_t* order;  // CUDA only: [S, N], a stable descending sort of the scores
+  bool by_group;         // CUDA only: `order` takes one group after the other instead, and so will `keep`
   uint32_t* workspace;   // CUDA only: [S, kNmsWorkspaceWords]
 
   HOST_DEVICE bool is_candidate(T score) const { return !has_score_threshold || score > score_threshold; }

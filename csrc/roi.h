@@ -130,6 +130,14 @@ struct RoiTask {
   F* pooled;              // [K, rows, columns, C]
   bool channels_first;    // CPU forward only: `pooled` is [K, C, rows, columns] instead
 
+  // CUDA backward only: a stable sort of the RoIs by `number_maps`, and room for where each map's RoIs start in it.
+  const int32_t* sorted_maps;  // [K]
+  const int64_t* order;        // [K]
+  int32_t* map_starts;         // [map_count + 1]
+
+  HOST_DEVICE int map_count() const { return level_count * images; }
+  HOST_DEVICE int map_number(int level, int image) const { return level * images + image; }
+
   HOST_DEVICE Region<T> region(int64_t k) const {
     const T* roi = rois + 5 * k;
     const int64_t level = levels ? levels[k] : 0;
@@ -161,5 +169,9 @@ void run_forward(const RoiTask<F, Method>& task);
 // Writes every cell of every map, and sums in a fixed order.
 template <class F, class Method>
 void run_backward(const RoiTask<F, Method>& task);
+
+// CUDA only: fills `numbers` [K] with the number of each RoI's map, or with `map_count` if it has no gradient.
+template <class F, class Method>
+void number_maps(const RoiTask<F, Method>& task, int32_t* numbers);
 
 }  // namespace detlight

@@ -8,30 +8,37 @@
 namespace detlight {
 namespace {
 
-Tensor descending_order(const Tensor& scores) {
+constexpr int64_t kFewestToSortByGroup = 4 * kStrip;  // fewer are not worth three more sorts
+
+Tensor take(const Tensor& values, const Tensor& indices) {
   using torch::stable::detail::from, torch::stable::detail::to;
-  StableIValue stack[] = {from(scores), from(std::optional<bool>(true)), from(int64_t(-1)), from(true)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::sort", "stable", stack, TORCH_ABI_VERSION));
-  const Tensor released_values = to<Tensor>(stack[0]);
-  return dense(to<Tensor>(stack[1]));
+  StableIValue stack[] = {from(values), from(int64_t(0)), from(indices)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::index_select", "", stack, TORCH_ABI_VERSION));
+  return to<Tensor>(stack[0]);
+}
+
+// `indices`, stably sorted so that their `keys` fall.
+Tensor ordered_by(const Tensor& keys, const Tensor& indices) {
+  return take(indices, sorted(take(keys, indices), true).order);
 }
 
 // Fills `keep`, which is [S, top_k] or [top_k], and `counts`, which is [S] on the same device.
 void suppress(Tensor boxes, Tensor scores, std::optional<Tensor> groups, double iou_threshold,
-              std::optional<double> score_threshold, const Tensor& keep, int64_t* counts) {
+              std::optional<double> score_threshold, const Tensor& keep, int64_t* counts, bool by_group = false) {
   boxes = dense(boxes), scores = dense(scores);
   if (groups) groups = dense(*groups);
   const int64_t segments = keep.dim() == 2 ? keep.size(0) : 1, size = scores.size(-1);
   std::optional<Tensor> order, workspace;
   if (kCuda) {
-    order = descending_order(scores);
+    order = sorted(scores, true).order;
+    if (by_group) order = dense(ordered_by(*groups, *order));
     workspace = allocate(boxes, {segments, kNmsWorkspaceWords}, ScalarType::Int);
   }
   with_float_type(boxes, [&](auto zero) {
     using T = decltype(zero);
     run(NmsTask<T>{segments, size, keep.size(-1), input<Box<T>>(boxes), input<T>(scores), input<int64_t>(groups),
                    groups && groups->dim() == 2 ? size : 0, round_down<T>(iou_threshold), score_threshold.has_value(),
-                   T(score_threshold.value_or(0)), output<int64_t>(keep), counts, input<int64_t>(order),
+                   T(score_threshold.value_or(0)), output<int64_t>(keep), counts, input<int64_t>(order), by_group,
                    workspace ? output<uint32_t>(*workspace) : nullptr});
   });
 }
@@ -49,15 +56,18 @@ Tensor padded_nms(Tensor boxes, Tensor scores, std::optional<Tensor> groups, int
 Tensor nms(Tensor boxes, Tensor scores, std::optional<Tensor> groups, double iou_threshold) {
   const OnDeviceOf guard(boxes);
   Tensor keep = allocate(boxes, {boxes.size(0)}, ScalarType::Long);
+  // On a GPU, a box would otherwise meet the kept boxes of all groups.
+  const bool by_group = kCuda && groups && boxes.size(0) >= kFewestToSortByGroup;
   int64_t count = 0;
   if (kCuda) {
     const Tensor counts = allocate(boxes, {1}, ScalarType::Long);
-    suppress(boxes, scores, groups, iou_threshold, std::nullopt, keep, output<int64_t>(counts));
+    suppress(boxes, scores, groups, iou_threshold, std::nullopt, keep, output<int64_t>(counts), by_group);
     count = *input<int64_t>(torch::stable::to(counts, torch::stable::Device(torch::headeronly::DeviceType::CPU)));
   } else {
     suppress(boxes, scores, groups, iou_threshold, std::nullopt, keep, &count);
   }
-  return count == keep.size(0) ? keep : torch::stable::narrow(keep, 0, 0, count);
+  if (count < keep.size(0)) keep = torch::stable::narrow(keep, 0, 0, count);
+  return by_group ? ordered_by(scores, sorted(keep, false).values) : keep;
 }
 
 std::tuple<Tensor, Tensor> soft_nms(Tensor boxes, Tensor scores, int64_t top_k, int64_t method, double sigma,

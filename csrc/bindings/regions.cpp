@@ -66,7 +66,18 @@ void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& r
       STD_TORCH_CHECK(task.region(k).kind != Row::kInvalid, "RoI ", k,
                       " has a batch index or level that does not exist");
     }
-    if (task.channels > 0) Backward ? run_backward(task) : run_forward(task);
+    if (task.channels == 0) return;
+    if constexpr (kCuda && Backward) {
+      const Tensor numbers = allocate(rois, {task.count}, ScalarType::Int);
+      const Tensor starts = allocate(rois, {task.map_count() + 1}, ScalarType::Int);
+      number_maps(task, output<int32_t>(numbers));
+      const Sorted by_map = sorted(numbers, false);
+      task.sorted_maps = input<int32_t>(by_map.values), task.order = input<int64_t>(by_map.order);
+      task.map_starts = output<int32_t>(starts);
+      run_backward(task);
+    } else {
+      Backward ? run_backward(task) : run_forward(task);
+    }
   });
 }
 

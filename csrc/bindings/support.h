@@ -51,6 +51,18 @@ inline Tensor dense(const Tensor& tensor, MemoryFormat format = MemoryFormat::Co
   return reinterpret_cast<uintptr_t>(result.const_data_ptr()) % 16 ? torch::stable::clone(result) : result;
 }
 
+struct Sorted {
+  Tensor values, order;
+};
+
+// A stable sort along the last axis. A GPU does not wait for the host.
+inline Sorted sorted(const Tensor& tensor, bool descending) {
+  using torch::stable::detail::from, torch::stable::detail::to;
+  StableIValue stack[] = {from(tensor), from(std::optional<bool>(true)), from(int64_t(-1)), from(descending)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::sort", "stable", stack, TORCH_ABI_VERSION));
+  return {dense(to<Tensor>(stack[0])), dense(to<Tensor>(stack[1]))};
+}
+
 template <class T>
 const T* input(const Tensor& tensor) {
   return static_cast<const T*>(tensor.const_data_ptr());

@@ -17,7 +17,7 @@ void prefetch_later_bin(const T* bin, int64_t channels, int count) {
   for (int c = 0; c < count; c += kCacheLine) __builtin_prefetch(bin + kBinsAhead * channels + c);
 }
 
-// The regions' numbers with neighbours together, as those share cached cells.
+// The RoIs' numbers with neighbours together, as those share cached cells.
 template <class T, class Method>
 std::vector<int64_t> regions_by_place(const RoiTask<T, Method>& task) {
   constexpr int kBandRows = 16;
@@ -31,7 +31,7 @@ std::vector<int64_t> regions_by_place(const RoiTask<T, Method>& task) {
   return order;
 }
 
-// Calls pool(k), which writes channels last, for each region.
+// Calls pool(k), which writes channels last, for each RoI.
 template <class T, class Method, class PoolRegion>
 void pool_regions(const RoiTask<T, Method>& task, const PoolRegion& pool) {
   const std::vector<int64_t> order = regions_by_place(task);

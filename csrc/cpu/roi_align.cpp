@@ -96,7 +96,7 @@ struct RegionTaps {
   AxisTaps<T> ys, xs;
 };
 
-// Adds one region's gradient to one row of a map. The bins above each other are summed first, and spread once.
+// Adds one RoI's gradient to one row of a map. The bins above each other are summed first, and spread once.
 template <class T>
 void spread_over_row(const RoiTask<T, Align>& task, const RegionTaps<T>& region, int y, T* row,
                      std::vector<Tap<T>>& sources) {
@@ -137,12 +137,12 @@ void run_forward(const RoiTask<T, Method>& task) {
 // Each band of rows belongs to one thread, so there are no atomics and the sums do not depend on the thread count.
 template <class T, class Method>
 void run_backward(const RoiTask<T, Method>& task) {
-  std::vector<std::vector<RegionTaps<T>>> regions_by_map(task.level_count * task.images);
+  std::vector<std::vector<RegionTaps<T>>> regions_by_map(task.map_count());
   for (int64_t k = 0; k < task.count; ++k) {
     const Region<T> region = task.region(k);
     if (region.kind != Row::kUsable) continue;
     const auto y_axis = task.y_axis(region);
-    regions_by_map[region.level * task.images + region.image].push_back(
+    regions_by_map[task.map_number(region.level, region.image)].push_back(
         {k, y_axis.footprint(task.rows), {y_axis, task.rows}, {task.x_axis(region), task.columns}});
   }
 
@@ -160,7 +160,7 @@ void run_backward(const RoiTask<T, Method>& task) {
     const auto [level, image, top, bottom] = bands[i];
     std::fill(task.cell(level, image, top, 0), task.cell(level, image, bottom, 0), T(0));
     std::vector<Tap<T>> sources;
-    for (const RegionTaps<T>& region : regions_by_map[level * task.images + image]) {
+    for (const RegionTaps<T>& region : regions_by_map[task.map_number(level, image)]) {
       for (int y = larger(top, region.rows.begin); y < smaller(bottom, region.rows.end); ++y) {
         spread_over_row(task, region, y, task.cell(level, image, y, 0), sources);
       }

@@ -54,7 +54,7 @@ void pool_region(const RoiTask<T, Pool>& task, int64_t k) {
   }
 }
 
-// Adds one region's gradient to `count` channels of its map, from channel `first` on.
+// Adds one RoI's gradient to `count` channels of its map, from channel `first` on.
 template <class T>
 void spread_region(const RoiTask<T, Pool>& task, int64_t k, int first, int count) {
   const Region<T> region = task.region(k);

@@ -13,14 +13,11 @@ struct Voters {
 template <class T>
 void vote_in_segment(const VotingTask<T>& task, int64_t segment) {
   const int64_t first = segment * task.size;
-  std::vector<Voters<T>> voters;
-  int64_t count = 0;
+  BoxBlocks<T, Voters<T>> voters(task.size);
   for (const int32_t i :
        neighbours_together(task.boxes + first, task.size, [&](int32_t i) { return task.valid[first + i]; })) {
-    const int lane = count++ % kLanes<T>;
-    if (lane == 0) voters.emplace_back();
-    set_lane(voters.back().boxes, lane, task.boxes[first + i]);
-    set_lane(voters.back().precisions, lane, precisions(task.variances[first + i]));
+    const int lane = voters.add(task.boxes[first + i]);
+    set_lane(voters.blocks.back().precisions, lane, precisions(task.variances[first + i]));
   }
   for (int64_t slot = segment * task.kept; slot < (segment + 1) * task.kept; ++slot) {
     const int64_t index = task.keep[slot];
@@ -30,7 +27,7 @@ void vote_in_segment(const VotingTask<T>& task, int64_t segment) {
     }
     const Box<Vec<T>> kept = splat_box(task.boxes[first + index]);
     Tally<Vec<T>> tally;
-    for_each_overlapping(voters, kept, [&, sigma_t = task.sigma_t](const Voters<T>& block) {
+    voters.for_each_overlapping(task.boxes[first + index], [&, sigma_t = task.sigma_t](const Voters<T>& block, size_t) {
       tally.add(kept, block.boxes, block.precisions, sigma_t);
     });
     task.voted[slot] =

@@ -63,9 +63,11 @@ __global__ void __launch_bounds__(kThreads) find_overlaps(const __grid_constant_
         overlaps_with_tile([&] { return candidate_at(task, segment, first + word * kWarp + threadIdx.x); });
   }
   uint32_t beaten = 0;
-  for (int64_t tile = blockIdx.y * kWarp; tile < kept; tile += gridDim.y * kWarp) {
-    beaten |= overlaps_with_tile(
-        [&] { return tile + threadIdx.x < kept ? task.keep[segment * task.top_k + tile + threadIdx.x] : -1; });
+  const int64_t* keep = task.keep + segment * task.top_k;
+  const int64_t first_group = task.group(segment, task.order[segment * task.size + first + block_start]);
+  for (int64_t last = kept - 1 - blockIdx.y * kWarp; last >= 0; last -= gridDim.y * kWarp) {
+    if (task.by_group && task.group(segment, keep[last]) != first_group) break;  // the rest are of earlier groups
+    beaten |= overlaps_with_tile([&] { return last >= threadIdx.x ? keep[last - threadIdx.x] : -1; });
   }
   beaten = __ballot_sync(kWholeWarp, beaten);
   if (lane_index() == 0) overlaps.with_kept[j / kWarp][blockIdx.y] = beaten;

@@ -1,6 +1,6 @@
-// The backward pass gathers instead of scattering: a block owns a tile of one gradient map, finds the regions that
-// touch it, and sums their bins in registers. So it needs no atomics, no zeroing and no float32 copy of a
-// half-precision map, and it is always deterministic.
+// The backward pass gathers instead of scattering: a block owns a tile of one gradient map, finds those of that
+// map's RoIs that touch it, and sums their bins in registers. So it needs no atomics, no zeroing and no float32 copy of
+// a half-precision map, and it is always deterministic.
 #include "cuda/device.cuh"
 #include "roi.h"
 
@@ -21,7 +21,7 @@ HOST_DEVICE int64_t tiles_per_image(const Level<F>& map) {
   return divide_up(map.height, kTileRows) * divide_up(map.width, kTileColumns);
 }
 
-// Coarse levels come first, because their tiles lie under the most regions and take longest.
+// Coarse levels come first, because their tiles lie under the most RoIs and take longest.
 template <class F, class Method>
 __device__ Tile own_tile(const RoiTask<F, Method>& task) {
   uint32_t index = blockIdx.x;
@@ -35,8 +35,7 @@ __device__ Tile own_tile(const RoiTask<F, Method>& task) {
 template <class F, class Method>
 __device__ bool touches(const RoiTask<F, Method>& task, int64_t k, const Tile& tile) {
   const auto region = task.region(k);
-  return region.kind == Row::kUsable && region.level == tile.level && region.image == tile.image &&
-         task.y_axis(region).footprint(task.rows).meets(tile.top, kTileRows) &&
+  return task.y_axis(region).footprint(task.rows).meets(tile.top, kTileRows) &&
          task.x_axis(region).footprint(task.columns).meets(tile.left, kTileColumns);
 }
 
@@ -99,8 +98,9 @@ __global__ void __launch_bounds__(kThreads, 2) gather_gradients(const __grid_con
   const int y = tile.top + warp_index(), channel = (blockIdx.y * kWarp + lane_index()) * Width;
   const bool inside = y < task.maps[tile.level].height;
   Sum<F> sums[kTileColumns][Width] = {};
-  for (int64_t first = 0; first < task.count; first += kThreads) {
-    const bool hit = first + threadIdx.x < task.count && touches(task, first + threadIdx.x, tile);
+  const int32_t* starts = task.map_starts + task.map_number(tile.level, tile.image);
+  for (int first = starts[0], end = starts[1]; first < end; first += kThreads) {
+    const bool hit = first + int(threadIdx.x) < end && touches(task, task.order[first + threadIdx.x], tile);
     if (!__syncthreads_or(hit)) continue;
     const uint32_t hits = __ballot_sync(kWholeWarp, hit);
     if (lane_index() == 0) touching[warp_index()] = hits;
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_gradients(const __grid_con
 #pragma unroll 1
     for (int word = 0; inside && word < kTileRows; ++word) {
       for (uint32_t bits = touching[word]; bits;)
-        add_region(task, first + word * kWarp + pop_bit(bits), y, tile.left, channel, sums);
+        add_region(task, task.order[first + word * kWarp + pop_bit(bits)], y, tile.left, channel, sums);
     }
   }
   if (!inside || channel >= task.channels) return;
@@ -119,10 +119,37 @@ __global__ void __launch_bounds__(kThreads, 2) gather_gradients(const __grid_con
   }
 }
 
+template <class F, class Method>
+__global__ void find_maps(const __grid_constant__ RoiTask<F, Method> task, int32_t* numbers) {
+  const int64_t k = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (k >= task.count) return;
+  const auto region = task.region(k);
+  numbers[k] = region.kind == Row::kUsable ? task.map_number(region.level, region.image) : task.map_count();
+}
+
+// A binary search for each map.
+__global__ void find_starts(const int32_t* sorted_maps, int count, int map_count, int32_t* starts) {
+  const int map = blockIdx.x * kThreads + threadIdx.x;
+  if (map > map_count) return;
+  int low = 0;
+  for (int high = count; low < high;) {
+    const int middle = low + (high - low) / 2;
+    sorted_maps[middle] < map ? low = middle + 1 : high = middle;
+  }
+  starts[map] = low;
+}
+
 }  // namespace
 
 template <class F, class Method>
+void number_maps(const RoiTask<F, Method>& task, int32_t* numbers) {
+  launch(find_maps<F, Method>, divide_up(task.count, kThreads), 1, kThreads, task, numbers);
+}
+
+template <class F, class Method>
 void run_backward(const RoiTask<F, Method>& task) {
+  launch(find_starts, divide_up(task.map_count() + 1, kThreads), 1, kThreads, task.sorted_maps, int(task.count),
+         task.map_count(), task.map_starts);
   int64_t tiles = 0;
   for (int level = 0; level < task.level_count; ++level) tiles += task.images * tiles_per_image(task.maps[level]);
   with_pack_width<F>(task.channels, [&](auto width) {
@@ -131,13 +158,17 @@ void run_backward(const RoiTask<F, Method>& task) {
   });
 }
 
-template void run_backward(const RoiTask<Half, Align>&);
-template void run_backward(const RoiTask<BFloat16, Align>&);
-template void run_backward(const RoiTask<float, Align>&);
-template void run_backward(const RoiTask<double, Align>&);
-template void run_backward(const RoiTask<Half, Pool>&);
-template void run_backward(const RoiTask<BFloat16, Pool>&);
-template void run_backward(const RoiTask<float, Pool>&);
-template void run_backward(const RoiTask<double, Pool>&);
+#define INSTANTIATE(F, Method)                                    \
+  template void number_maps(const RoiTask<F, Method>&, int32_t*); \
+  template void run_backward(const RoiTask<F, Method>&)
+
+INSTANTIATE(Half, Align);
+INSTANTIATE(BFloat16, Align);
+INSTANTIATE(float, Align);
+INSTANTIATE(double, Align);
+INSTANTIATE(Half, Pool);
+INSTANTIATE(BFloat16, Pool);
+INSTANTIATE(float, Pool);
+INSTANTIATE(double, Pool);
 
 }  // namespace detlight

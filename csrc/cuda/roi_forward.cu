@@ -1,4 +1,4 @@
-// One block for each row of a region's bins. Neighbouring threads take neighbouring packs of channels.
+// One block for each row of a RoI's bins. Neighbouring threads take neighbouring packs of channels.
 #include <cfloat>
 
 #include "cuda/device.cuh"

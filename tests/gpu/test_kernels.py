@@ -24,6 +24,12 @@ def test_nms_at_full_size(segments, count, top_k):
     assert_twins_agree(lambda *scored: ops.padded_nms(*scored, 0.7, top_k), boxes, scores)
 
 
+def test_batched_nms_with_as_many_classes_as_lvis():
+    boxes, scores = random_boxes(250000, extent=1000), random_scores(250000).bfloat16().float()
+    classes = (1200 ** random_scores(250000, seed=1)).long()
+    assert_twins_agree(lambda *scored: ops.batched_nms(*scored, 0.5), boxes, scores, classes)
+
+
 def test_soft_nms_and_voting_at_full_size():
     def refine(boxes, scores, variances):
         keep, decayed = ops.padded_soft_nms(boxes, scores, 100)

@@ -33,6 +33,19 @@ def test_equals_the_float64_reference(device, method, count, dtype):
     assert_close(decayed.cpu().double(), expected, atol=0, rtol=1e-5 if dtype == torch.float32 else 1e-12)
 
 
+def test_thousands_of_boxes_on_a_large_image():
+    """The CPU kernels then skip whole stretches of boxes, and use a finer grid."""
+    boxes = torch.cat([BROKEN_BOXES, AWKWARD_BOXES, random_boxes(4100, extent=3000)]).double()
+    scores, variances = (random_scores(4114) * 500).round().double(), random_scores(4114, 4).double() + 0.1
+    keep, _ = ops.soft_nms(boxes, scores, method="hard", score_threshold=-1)
+    assert keep.tolist() == tv.nms(boxes, scores, 0.3).tolist()
+    some = slice(14, 1214)
+    assert_close(ops.soft_nms(boxes[some], scores[some]), references.soft_nms(boxes[some], scores[some], "gaussian"))
+    boxes, variances, keep = boxes[14:], variances[14:], torch.arange(0, 4100, 41)
+    voted = ops.variance_voting(boxes, variances, keep, sigma_t=0.5)
+    assert_close(voted, references.variance_voting(boxes, variances, keep, 0.5))
+
+
 def test_hard_is_nms_with_ties_and_any_score_threshold(device):
     boxes, scores = random_boxes(300).round(), (random_scores(300) * 4).round()
     keep, _ = ops.soft_nms(boxes.to(device), scores.to(device), method="hard", score_threshold=-1)
