@@ -1,4 +1,4 @@
-"""RoIAlign and RoIPool: a fixed-size feature for each region, from one map or a whole pyramid.
+"""RoIAlign and RoIPool: a fixed-size feature for each RoI, from one map or a whole pyramid.
 
 Channels-last is the fast layout; any other is copied first. Gradients go to the features, never to the boxes.
 """
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,10 @@ from detlight.ops.arguments import MAX_SIZE, box_type, check_boxes, check_indice
 
 MAX_LEVELS = 8  # as in csrc/roi.h
 MAX_SAMPLING = 1024  # of bins along a side, and of samples along a bin
-_REGIONS = "Tensor rois, Tensor? levels, float[] scales"
+_ROIS = "Tensor rois, Tensor? levels, float[] scales"
 _RESULT = "int rows, int columns, bool channels_first"
 
-Size = int | Sequence[int]
+Size = int | Sequence[int] | np.ndarray | Tensor
 
 
 def roi_align(
@@ -89,6 +90,14 @@ def _checked_ratio(sampling_ratio: int) -> int:
     return max(sampling_ratio, 0)
 
 
+def _checked_size(output_size: Size) -> list[Any]:
+    given = output_size.tolist() if isinstance(output_size, np.ndarray | Tensor) else output_size
+    size = list(given) if isinstance(given, Sequence) else [given] * 2
+    if len(size) != 2 or not all(hasattr(side, "__index__") and 1 <= side <= MAX_SAMPLING for side in size):
+        raise UserError(f"output_size must be one or two integers from 1 to {MAX_SAMPLING}, not {given!r}")
+    return size
+
+
 def _arguments(
     features: Sequence[Tensor], rois: Tensor, levels: Tensor | None, scales: Sequence[float], output_size: Size
 ) -> tuple[Any, ...]:
@@ -103,9 +112,6 @@ def _arguments(
             raise UserError(f"features must be floating point, of 16 bits or more, not {level.dtype}")
         if level.shape[2] * level.shape[3] > MAX_SIZE:
             raise UserError(f"a map of shape {list(level.shape)} is beyond the limit of {MAX_SIZE:,} cells")
-    size = list(output_size) if isinstance(output_size, Sequence) else [output_size] * 2
-    if len(size) != 2 or not all(1 <= side <= MAX_SAMPLING for side in size):
-        raise UserError(f"output_size must be one or two numbers from 1 to {MAX_SAMPLING}, not {output_size}")
 
     dtype = reduce(torch.promote_types, [level.dtype for level in features])
     features = [level if level.dtype == dtype else level.to(dtype) for level in features]
@@ -113,7 +119,7 @@ def _arguments(
     rois = checked("rois", rois, rois.shape, first, torch.promote_types(dtype, torch.float32))
     if levels is not None:
         levels = checked("levels", levels, rois.shape[:1], first, torch.int64)
-    return features, rois, levels, list(scales), *size
+    return features, rois, levels, list(scales), *_checked_size(output_size)
 
 
 def _channels_last(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -138,16 +144,16 @@ def _fake_gradients(
     return [_channels_last(gradient, sizes[0], gradient.shape[1], height, width) for height, width in sides]
 
 
-_roi_align = kernel(f"roi_align(Tensor[] features, {_REGIONS}, {_RESULT}, int sampling_ratio, bool aligned) -> Tensor")(
+_roi_align = kernel(f"roi_align(Tensor[] features, {_ROIS}, {_RESULT}, int sampling_ratio, bool aligned) -> Tensor")(
     _fake_pooled
 )
 _roi_align_backward = kernel(
-    f"roi_align_backward(Tensor gradient, {_REGIONS}, SymInt[] sizes, int sampling_ratio, bool aligned) -> Tensor[]"
+    f"roi_align_backward(Tensor gradient, {_ROIS}, SymInt[] sizes, int sampling_ratio, bool aligned) -> Tensor[]"
 )(_fake_gradients)
-_roi_pool = kernel(f"roi_pool(Tensor[] features, {_REGIONS}, {_RESULT}) -> (Tensor, Tensor)")(_fake_pooled_and_argmax)
-_roi_pool_backward = kernel(
-    f"roi_pool_backward(Tensor gradient, {_REGIONS}, SymInt[] sizes, Tensor argmax) -> Tensor[]"
-)(_fake_gradients)
+_roi_pool = kernel(f"roi_pool(Tensor[] features, {_ROIS}, {_RESULT}) -> (Tensor, Tensor)")(_fake_pooled_and_argmax)
+_roi_pool_backward = kernel(f"roi_pool_backward(Tensor gradient, {_ROIS}, SymInt[] sizes, Tensor argmax) -> Tensor[]")(
+    _fake_gradients
+)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:

@@ -28,8 +28,10 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` among boxes with equal `idxs`. A drop-in for `torchvision.ops.batched_nms`."""
+    if boxes.numel() == 0:  # of any shape, such as that of torch.tensor([])
+        return boxes.new_empty(0, dtype=torch.int64)
     boxes, scores = scored_boxes(boxes, scores, "N")
-    return _nms(boxes, scores, checked("idxs", idxs, scores.shape, boxes, torch.int64), iou_threshold)
+    return _nms(boxes, scores, _group_ids("idxs", idxs, scores.shape, boxes), iou_threshold)
 
 
 def padded_nms(
@@ -49,5 +51,13 @@ def padded_nms(
     boxes, scores = scored_boxes(boxes, scores, "SN")
     check_positive("top_k", top_k, or_zero=True)
     if groups is not None:
-        groups = checked("groups", groups, scores.shape[1:] if groups.ndim == 1 else scores.shape, boxes, torch.int64)
+        groups = _group_ids("groups", groups, scores.shape[1:] if groups.ndim == 1 else scores.shape, boxes)
     return _padded_nms(boxes, scores, groups, top_k, iou_threshold, score_threshold)
+
+
+def _group_ids(name: str, ids: Tensor, shape: tuple[int, ...], boxes: Tensor) -> Tensor:
+    """Integers that are equal where `ids` are."""
+    if not ids.is_floating_point():
+        return checked(name, ids, shape, boxes, torch.int64)
+    ids = checked(name, ids, shape, boxes, torch.float64)
+    return ids.view(torch.int64).where(ids != 0, 0)  # the two zeros are equal, but their bits are not

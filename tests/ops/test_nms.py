@@ -72,6 +72,31 @@ def test_groups_never_suppress_each_other_whatever_their_ids(device):
     assert keep.tolist() == grouped_nms(boxes, scores, groups, 0.3).tolist()
 
 
+@pytest.mark.parametrize("classes", [1, 4, 300, 10**6])
+def test_many_boxes_in_groups_of_very_different_sizes_with_tied_scores(device, classes):
+    boxes, scores = random_boxes(4200, extent=60 if classes == 1 else 300), (random_scores(4200) * 50).round()
+    scores[::1000] = NAN
+    groups = ((classes + 1) ** random_scores(4200, seed=1)).long() - 3
+    keep = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), 0.4)
+    assert keep.tolist() == grouped_nms(boxes, scores, groups, 0.4).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_fractional_ids_are_groups_of_their_own(device, dtype):
+    boxes, scores = random_boxes(100), random_scores(100)
+    groups = torch.tensor([0.0, -0.0, 0.25, 0.5, -0.5], dtype=dtype).repeat(20)
+    expected = tv.boxes._batched_nms_vanilla(boxes, scores, groups, 0.3).tolist()
+    boxes, scores, groups = boxes.to(device), scores.to(device), groups.to(device)
+    assert ops.batched_nms(boxes, scores, groups, 0.3).tolist() == expected
+    assert ops.padded_nms(boxes[None], scores[None], 0.3, len(expected), groups=groups).tolist() == [expected]
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 4)])
+def test_batched_nms_takes_an_empty_input_of_any_shape(device, shape):
+    arguments = torch.empty(shape, device=device), torch.empty(0, device=device), torch.empty(0, device=device), 0.5
+    torch.testing.assert_close(ops.batched_nms(*arguments), tv.batched_nms(*arguments))
+
+
 @pytest.mark.parametrize(
     ("segments", "count", "top_k"), [(2, 1100, 40), (2, 1100, 1200), (17, 40, 9), (2, 0, 3), (0, 5, 3), (2, 5, 0)]
 )

@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchvision.ops as tv
@@ -69,6 +70,28 @@ def test_any_channel_count(device, name, settings, channels, dtype):
 def test_any_map_and_output_size(device, name, settings, height, width, size):
     rois = as_rois(torch.tensor([[0, 0, width, height], [0.3, 0.2, 1.7, 2.4]]), images=1)
     assert_same_as_torchvision(name, settings, feature_map(1, 4, height, width), rois, size, 1.0, device)
+
+
+@both
+@pytest.mark.parametrize("size", [np.int64(2), np.array([2, 3]), (np.int32(2), 3), torch.tensor([2, 3])], ids=repr)
+def test_output_size_may_come_from_numpy_or_torch(name, settings, size):
+    assert_same_as_torchvision(name, settings, feature_map(2, 1, 4, 4), as_rois(random_boxes(2)), size, 0.02, "cpu")
+
+
+@both
+def test_a_batch_with_rois_in_any_order_and_images_without_any(device, name, settings):
+    """Image 1 has more RoIs than a CUDA block reads at once, and there are more maps than it has threads."""
+    images = torch.tensor([1] * 260 + [3, 128, 129, 130])[torch.randperm(264, generator=seeded(0))]
+    rois = torch.cat([images[:, None], random_boxes(264, extent=8, side=4)], 1)
+    features, levels = [feature_map(131, 1, side, side) for side in (2, 1)], (images > 128).long()
+    pool, scales = getattr(ops, f"pyramid_{name}"), [1 / 4, 1 / 8]
+    ours = with_gradients(
+        lambda f: pool(f, rois.to(device), levels.to(device), scales, 1, **settings), [f.to(device) for f in features]
+    )
+    theirs = with_gradients(
+        lambda f: references.pyramid(getattr(tv, name), f, rois, levels, scales, 1, **settings), features
+    )
+    assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
 def test_adaptive_sampling_of_a_box_far_larger_than_the_map(device):
@@ -216,6 +239,7 @@ def test_gradients_are_the_same_on_every_run_and_thread_count(device, name, sett
         ({"rois": torch.zeros(1, 4)}, r"rois must have shape \[K, 5\]"),
         ({"levels": torch.zeros(2)}, r"levels must have shape \[1\]"),
         ({"output_size": 0}, "output_size must be"),
+        ({"output_size": 2.5}, "output_size must be"),
         ({"sampling_ratio": 10**6}, "the limit is 1024"),
     ],
 )
