@@ -1,4 +1,4 @@
-"""A data set's truth and a detector's output, in flat NumPy arrays. Nothing here imports torch.
+"""A data set's ground truth and a detector's output, in flat NumPy arrays. Nothing here imports torch.
 
 Flat arrays are shared by loader workers instead of being copied. Boxes are xyxy in continuous pixels of the image.
 """
@@ -80,7 +80,8 @@ class Annotations:
     # Polygons are most of a COCO file and few runs need them, so they are read when asked for.
     read_outlines: Callable[[], Outlines] | None = None
     ignore_exif: NDArray[np.bool_] | None = None  # [I] the boxes were drawn on the pixels as stored
-    angles: NDArray[np.float64] | None = None  # [I] degrees by which an image is turned when loaded
+    angles: NDArray[np.float64] | None = None  # [I] degrees by which an image is rotated when loaded
+    pixel_range: tuple[int, int] | None = None  # the 16-bit values that become black and white; None: each image's own
     category_aliases: Mapping[int | str, str] = field(default_factory=dict)  # further ids of a class, and its name
     repairs: Mapping[str, int] = field(default_factory=dict)  # how often each harmless flaw was met
 
@@ -96,13 +97,30 @@ class Annotations:
         """[N] each object's image."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
+    @property
+    def ignored(self) -> NDArray[np.bool_]:
+        """[N] the objects that are neither positives nor background."""
+        return self.crowd | self.difficult
+
+    def repeats(self) -> NDArray[np.bool_]:
+        """[N] the objects that equal an earlier one of their image, in box, class and flags."""
+        rows = np.column_stack([self.boxes, self.class_indices, self.ignored, self.image_indices])
+        # Sorting by one number that mixes the columns brings equal rows together, much sooner than sorting by each.
+        order = np.argsort((rows * np.sqrt([2, 3, 5, 7, 11, 13, 1e9 + 7])).sum(axis=1), kind="stable")
+        repeats = np.zeros(len(rows), bool)
+        repeats[order[1:]] = (np.diff(rows[order], axis=0) == 0).all(axis=1)
+        return repeats
+
     def first_images(self, count: int) -> Self:
-        if count >= len(self):
+        return self.keep_images(np.arange(len(self)) < count)
+
+    def keep_images(self, keep: NDArray[np.bool_]) -> Self:
+        if keep.all():
             return self
-        kept = self.keep_objects(self.image_indices < count)
+        kept = self.keep_objects(keep[self.image_indices])
         columns = {name: getattr(self, name) for name in ("image_ids", "files", "sizes", "ignore_exif", "angles")}
-        shortened = {name: column[:count] for name, column in columns.items() if column is not None}
-        return replace(kept, offsets=kept.offsets[: count + 1], **shortened)
+        shortened = {name: column[keep] for name, column in columns.items() if column is not None}
+        return replace(kept, offsets=offsets_of(np.diff(self.offsets)[keep]), **shortened)
 
     def keep_objects(self, keep: NDArray[np.bool_]) -> Self:
         if keep.all():

@@ -18,7 +18,7 @@ def training_batches(annotations: Annotations, batch_size: int, seed: int, epoch
     Every image comes once, and the last batch is filled up with repeats, so every epoch has the same number of steps.
     """
     random = np.random.default_rng([seed, epoch])
-    groups = np.digitize(annotations.sizes[:, 1] / annotations.sizes[:, 0], ASPECT_EDGES)
+    groups = _aspect_groups(annotations)
     order = random.permutation(len(annotations))
     order = order[np.argsort(groups[order], kind="stable")]
     repeats = np.resize(order[::-1], -len(order) % batch_size)
@@ -34,3 +34,18 @@ def evaluation_batches(annotations: Annotations, size: ImageSize, batch_size: in
     return [
         group[start : start + batch_size] for group in groups.values() for start in range(0, len(group), batch_size)
     ]
+
+
+def canvas_sizes(annotations: Annotations, size: ImageSize) -> np.ndarray:
+    """[I, 2] one padded shape for all the images that may share a training batch, near their usual resized one."""
+    groups, canvases = _aspect_groups(annotations), np.zeros((len(annotations), 2), np.int64)
+    for group in np.unique(groups):
+        heights, widths = annotations.sizes[groups == group].T
+        usual = np.argsort(widths / heights)[len(widths) // 2]
+        resized = resized_size(heights[usual], widths[usual], size.short_side, size.long_side)
+        canvases[groups == group] = [max(1, round(side / SIZE_MULTIPLE)) * SIZE_MULTIPLE for side in resized]
+    return canvases
+
+
+def _aspect_groups(annotations: Annotations) -> np.ndarray:
+    return np.digitize(annotations.sizes[:, 1] / annotations.sizes[:, 0], ASPECT_EDGES)

@@ -19,11 +19,12 @@ class Sample:
     boxes: np.ndarray  # [N, 4]
     rows: np.ndarray  # [N] each box's object in the annotations
     proposals: np.ndarray  # [P, 4]
-    shapes: np.ndarray | None = None  # [N], carried only where a closed form will not give the turned box
+    shapes: np.ndarray | None = None  # [N], carried only where a closed form will not give the rotated box
+    slivers: np.ndarray | None = None  # [N] too little is left of the object to learn from, yet it is no background
 
     @property
-    def size(self) -> Size:
-        return self.image.shape[:2]
+    def size(self) -> tuple[int, int]:
+        return self.image.shape[0], self.image.shape[1]
 
     def resized(self, height: int, width: int) -> Self:
         return self._moved(resize_to(self.image, height, width), center_of((height, width)) / center_of(self.size))
@@ -35,8 +36,17 @@ class Sample:
         mirrored = np.array([horizontally, vertically])
         return self._moved(image, np.where(mirrored, -1, 1), mirrored * 2 * center_of(self.size))
 
+    def transposed(self) -> Self:
+        shapes = None if self.shapes is None else shapely.transform(self.shapes, lambda points: points[:, ::-1])
+        boxes, proposals = self.boxes[:, [1, 0, 3, 2]], self.proposals[:, [1, 0, 3, 2]]
+        return replace(self, image=cv2.transpose(self.image), boxes=boxes, proposals=proposals, shapes=shapes)
+
+    def cropped(self, start: np.ndarray, end: np.ndarray) -> Self:
+        """Between two corners, each x and y. Boxes are not clipped."""
+        return self._moved(self.image[start[1] : end[1], start[0] : end[0]], np.ones(2), -start)
+
     def rotated(self, degrees: float, canvas: Size, scale: float, method: Literal["ellipse", "largest"]) -> Self:
-        """Turned and scaled about the centre, which lands on the canvas's, with a single interpolation."""
+        """Rotated and scaled about the centre, which lands on the canvas's, with a single interpolation."""
         if scale < SHARPEST_REDUCTION:
             height, width = (max(1, round(side * scale)) for side in self.size)
             return self.resized(height, width).rotated(degrees, canvas, 1, method)
@@ -58,8 +68,8 @@ class Sample:
         frame = np.tile(self.size[::-1], 2)
         boxes, proposals = self.boxes.clip(0, frame), self.proposals.clip(0, frame)
         keep, usable = ((some[:, 2:] - some[:, :2] > min_side).all(axis=1) for some in (boxes, proposals))
-        shapes = None if self.shapes is None else self.shapes[keep]
-        return replace(self, boxes=boxes[keep], rows=self.rows[keep], proposals=proposals[usable], shapes=shapes)
+        shapes, slivers = (None if column is None else column[keep] for column in (self.shapes, self.slivers))
+        return type(self)(self.image, boxes[keep], self.rows[keep], proposals[usable], shapes, slivers)
 
     def _moved(self, image: np.ndarray, scale: np.ndarray, shift: np.ndarray | float = 0) -> Self:
         def move(boxes: np.ndarray) -> np.ndarray:

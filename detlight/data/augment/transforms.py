@@ -1,5 +1,6 @@
 """The one adapter to albumentations: transforms named in YAML, applied to a sample and all its labels."""
 
+import copy
 import inspect
 import os
 import random
@@ -20,6 +21,8 @@ with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):  # or importing it as
 
 KEY = "data.augmentation.transforms"
 DONE_BY_THE_MODEL = ("Normalize", "ToFloat", "ToTensorV2", "ToTensor")
+NEED_MASKS = ("CropNonEmptyMaskIfExists", "MaskDropout")
+TRIES = 8
 KNOWN = {
     name: kind
     for name, kind in vars(albumentations).items()
@@ -32,8 +35,9 @@ class Transforms:
 
     def __init__(self, entries: Sequence[Any]) -> None:
         transforms = [_build(entry) for entry in entries]
-        self.moves_pixels = any(map(_moves_pixels, transforms))
         self.pipeline = albumentations.Compose(transforms)
+        plain = albumentations.ImageOnlyTransform | albumentations.BaseCompose
+        self.moves_pixels = not all(isinstance(transform, plain) for transform in _flattened(self.pipeline))
         if self.moves_pixels:
             self.pipeline = albumentations.Compose(
                 transforms,
@@ -42,13 +46,15 @@ class Transforms:
                 additional_targets={"proposals": "bboxes"},
             )
 
-    def __call__(self, sample: Sample, generator: np.random.Generator) -> Sample:
+    def __call__(self, sample: Sample, generator: np.random.Generator, file: str) -> Sample:
+        """`file` is the image's, for messages."""
         # Seeding would give all transforms the same draws; this shares one stream among them.
         self.pipeline.set_random_state(generator, random.Random(int(generator.integers(2**63))))
         if not self.moves_pixels:
-            return replace(sample, image=self._run(image=sample.image)["image"])
+            return replace(sample, image=self._run(file, image=sample.image)["image"])
         points = np.zeros((0, 2)) if sample.shapes is None else shapely.get_coordinates(sample.shapes)
         result = self._run(
+            file,
             image=sample.image,
             bboxes=np.column_stack([sample.boxes, np.arange(len(sample.boxes))]),  # small enough for its float32
             proposals=sample.proposals,
@@ -64,12 +70,21 @@ class Transforms:
         proposals = np.asarray(result["proposals"], np.float64).reshape(-1, 4)
         return Sample(result["image"], boxes[:, :4], sample.rows[kept], proposals, shapes)
 
-    def _run(self, **data: np.ndarray) -> dict[str, Any]:
+    def try_on(self, sample: Sample, file: str) -> None:
+        """Raises what training would, also for a transform that is seldom drawn."""
+        eager = copy.deepcopy(self)
+        for transform in _flattened(eager.pipeline):
+            transform.p = float(transform.p > 0)
+        for seed in range(TRIES if self.moves_pixels else 1):
+            for transforms in (self, eager):
+                transforms(sample, np.random.default_rng(seed), file)
+
+    def _run(self, file: str, **data: np.ndarray) -> dict[str, Any]:
         try:
             result = self.pipeline(**data)
         except Exception as error:  # such as a crop that is larger than the image
             height, width = data["image"].shape[:2]
-            raise UserError(f"{KEY} failed on an image of {width} x {height}: {_one_line(error)}") from None
+            raise UserError(f"{KEY} failed on an image of {width} x {height}, {file}: {_one_line(error)}") from None
         image = result["image"]
         if image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise UserError(f"{KEY} must leave three 8-bit channels, not {image.dtype} of shape {image.shape}")
@@ -88,6 +103,10 @@ def _build(entry: Any) -> Any:
     if not isinstance(arguments, dict):
         raise UserError(f"{KEY}: {name} takes arguments by name, as in `{name}: {{p: 0.5}}`, not {given!r}")
     parameters = inspect.signature(KNOWN[name].__init__).parameters  # type: ignore[misc]
+    needs_more = {"metadata_key", "cropping_bbox_key"} & parameters.keys() or name in NEED_MASKS
+    if needs_more or issubclass(KNOWN[name], albumentations.Transform3D):
+        instead = "; use data.augmentation.mosaic" * (name == "Mosaic")
+        raise UserError(f"{KEY}: {name} needs inputs besides one image and its boxes{instead}")
     for argument in arguments:
         if argument not in parameters:  # albumentations would only warn
             raise UserError(f"{KEY}: {name} has no argument {argument!r}.{did_you_mean(str(argument), parameters)}")
@@ -99,10 +118,10 @@ def _build(entry: Any) -> Any:
         raise UserError(f"{KEY}: {name}: {_one_line(error)}") from None
 
 
-def _moves_pixels(transform: Any) -> bool:
-    if isinstance(transform, albumentations.BaseCompose):
-        return any(map(_moves_pixels, transform.transforms))
-    return not isinstance(transform, albumentations.ImageOnlyTransform)
+def _flattened(transform: Any) -> list[Any]:
+    """A transform and all those inside it."""
+    inner = transform.transforms if isinstance(transform, albumentations.BaseCompose) else []
+    return [transform, *(each for one in inner for each in _flattened(one))]
 
 
 def _one_line(error: Exception) -> str:
