@@ -20,9 +20,11 @@ from detlight.command import command_parser, run
 from detlight.config.build import build
 from detlight.config.files import Config, find_config, read_layers
 from detlight.data.images import load_image
-from detlight.data.settings import ImageSize
-from detlight.data.sources import FORMS, align_classes, inspect_data
+from detlight.data.proposals import Proposals
+from detlight.data.settings import Augmentation, ImageSize
+from detlight.data.sources import FORMS, validation_source
 from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
+from detlight.data.trainable import inspect_training_data
 from detlight.errors import UserError
 from detlight.reports.contact_sheet import Picture, contact_sheet, is_contact_sheet
 from detlight.reports.drawing import save_image
@@ -49,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     config = _read_config(arguments.config) if arguments.config else None
     sources = dict(config["data"]) if config and not arguments.data else {}
     sources |= {key: value for key, value in (vars(arguments) | {"train": arguments.data}).items() if value}
+    sources["val"] = sources.get("val") or validation_source(sources.get("train") or [])
 
     if arguments.checkpoint:
         from detlight.inference.label_review import LabelReview  # torch takes seconds
@@ -71,34 +74,41 @@ def main(argv: Sequence[str] | None = None) -> int:
 def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]:
     """`sources` has the keys of a config's `data` section: train, and optionally val, images and val_images."""
     outputs = Outputs(sheet.parent, "check", recognize=is_contact_sheet).check([sheet])
-    train, decoded, problems = _inspect(sources.get("train") or [], sources.get("images"))
-    report = {"version": VERSION, **describe(train)}
-    if sources.get("val"):
-        val, val_decoded, val_problems = _inspect(sources["val"], sources.get("val_images") or sources.get("images"))
-        problems += val_problems
-        report["val"] = describe(val)
+    section = config and config["data"].get("augmentation")
+    augmentation = build(Augmentation, section, "data.augmentation") if section else None
+    val_data, images, val_images = (sources.get(key) for key in ("val", "images", "val_images"))
+    train, val, problems = inspect_training_data(sources.get("train") or [], val_data, images, val_images, augmentation)
+    decoded, survey = _survey(train, sources.get("proposals"), problems)
+    report = {"version": VERSION, **survey, "pixel_range": train.pixel_range}
+    if val is not None:
+        val_decoded, report["val"] = _survey(val, sources.get("val_proposals") or sources.get("proposals"), problems)
         report["in_train_and_val"] = [[train.files[i], val.files[j]] for i, j in shared_images(decoded, val_decoded)]
-        try:
-            align_classes(val, train.classes)
-        except UserError as error:
-            problems.append(str(error))
     if config is not None and (rpn := config["model"]["rpn"]) is not None:
         from detlight.reports.anchor_coverage import anchor_coverage
 
         size = build(ImageSize, config["data"]["size"], "data.size")
         report["anchors"] = anchor_coverage(train, size, config["model"]["backbone"]["strides"], rpn)
     if sound := np.random.default_rng(0).permutation(list(decoded.digests))[:PICTURES].tolist():
-        pictures = _plain(train, sound) if config is None else _augmented(train, sound, config)
+        pictures = _plain(train, sound) if config is None or problems else _augmented(train, sound, config)
         with outputs.writing():
             save_image(sheet, contact_sheet(pictures))
         report["contact_sheet"] = str(sheet)
     return report | {"problems": list(dict.fromkeys(problems))}
 
 
-def _inspect(data: str | list[str], images: str | None) -> tuple[Annotations, Decoded, list[str]]:
-    annotations, problems = inspect_data(data, images)
-    decoded = decode_all(annotations, os.cpu_count() or 1)
-    return annotations, decoded, problems + decoded.problems
+def _survey(annotations: Annotations, proposals: object, problems: list[str]) -> tuple[Decoded, dict[str, Any]]:
+    """Adds to `problems` what training would meet only after reading the annotations."""
+    decoded, files = decode_all(annotations, os.cpu_count() or 1), annotations.files.tolist()
+    problems += decoded.problems
+    if isinstance(proposals, str) and proposals.endswith(".npz") and not problems:
+        try:
+            Proposals.load(proposals, annotations)
+        except (UserError, OSError) as error:
+            problems.append(str(error))
+    return decoded, describe(annotations) | {
+        "identical_images": [[files[i], files[j]] for i, j in shared_images(decoded, decoded)],
+        "blank_images": [files[index] for index in decoded.blank],
+    }
 
 
 def _read_config(files: list[str]) -> Config:
@@ -120,7 +130,8 @@ def _augmented(train: Annotations, indices: list[int], config: Config) -> list[P
     dataset, pictures = build(DetectionData, config["data"], "data").training_set(train), []
     for epoch in range(PICTURES):  # a small data set shows each image in several ways
         image, target = dataset[epoch, indices[epoch % len(indices)]]
-        names = [train.classes[label - 1] for label in target["labels"].tolist()]
+        labels = zip(target["labels"].tolist(), target["iscrowd"].tolist(), strict=True)
+        names = [train.classes[label - 1] + " (ignored)" * is_ignored for label, is_ignored in labels]
         pictures.append(Picture(image.permute(1, 2, 0).numpy(), target["boxes"].numpy(), names))
     return pictures
 
@@ -147,6 +158,12 @@ def _print_report(report: dict[str, Any]) -> None:
         ]
         print_table("Boxes by their best anchor", ["IoU", "boxes"], rows)
     compare("Repaired", "flaw", [part["repairs"] for part in sets.values()])
+    if pairs := [pair for part in sets.values() for pair in part["identical_images"]]:
+        print_table(f"{len(pairs):,} images have the same pixels as another", ["first", "again"], pairs[:LISTED])
+    if blank := [[file] for part in sets.values() for file in part["blank_images"]]:
+        print_table(f"{len(blank):,} images have boxes, but show only one colour", ["image"], blank[:LISTED])
+    if report["pixel_range"]:
+        print("16-bit images are scaled so that {} is black and {} is white.".format(*report["pixel_range"]))
     if shared := report.get("in_train_and_val"):
         print_table(f"{len(shared):,} images are in both train and val, which inflates AP", [*sets], shared[:LISTED])
     if "suspects" in report:

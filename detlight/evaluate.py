@@ -77,7 +77,15 @@ def _read(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
     if switches := given_switches(arguments).keys() - {"max_detections"}:
         raise UserError(f"--{min(switches)} needs --checkpoint: detections in a file are scored as they are")
     annotations = _rotated(read_data(arguments.truth, arguments.images, need_images=False), arguments.angle)
-    return annotations, read_detections(arguments.detections, annotations)
+    table = read_detections(arguments.detections, annotations)
+    covered = set(table.image_indices.tolist())
+    if not covered.issuperset(annotations.image_indices.tolist()):
+        print(
+            f"{len(annotations) - len(covered):,} of {len(annotations):,} images have no detection at all, so their "
+            "objects count as missed; do the detections cover only part of the data?",
+            file=sys.stderr,
+        )
+    return annotations, table
 
 
 def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from detlight.command import command_parser, run
 from detlight.data.images import find_images, read_image
+from detlight.data.pixels import PixelRange
 from detlight.errors import UserError
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.thresholds import DEFAULT_THRESHOLD
@@ -66,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         results[file] = list(_results(predictor(image), names[file], file, predictor.category_ids))
 
     try:
-        failures = _for_each_image(files, detect, "Detecting")
+        failures = _for_each_image(files, detect, "Detecting", predictor.pixel_range)
         rows = _save(outputs, results, finished=True)
     except BaseException:
         if results:
@@ -81,7 +82,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         least = next(value for value in choices if value is not None)
         with outputs.writing():
             failures += _for_each_image(
-                results, lambda file, image: _draw(pictures[file], image, results[file], least), "Drawing"
+                results,
+                lambda file, image: _draw(pictures[file], image, results[file], least),
+                "Drawing",
+                predictor.pixel_range,
             )
         if rows and (best := max(row["score"] for row in rows)) < least:
             print(f"No box is drawn, since the best score is {best:.2f}: train longer, or lower --draw_score")
@@ -108,12 +112,14 @@ def _refuse_other_images(earlier: Path, files: Iterable[Path]) -> None:
                 raise UserError(f"--out would overwrite {earlier}, which also covers {file}; choose another --out")
 
 
-def _for_each_image(files: Collection[Path], work: Callable[[Path, np.ndarray], None], task: str) -> int:
+def _for_each_image(
+    files: Collection[Path], work: Callable[[Path, np.ndarray], None], task: str, pixel_range: PixelRange | None
+) -> int:
     """Returns how many failed. One damaged file must not cost the results of the others."""
     failures = 0
     for file in tqdm(files, task, unit="image", leave=False, disable=None):
         try:
-            work(file, read_image(file))
+            work(file, read_image(file, pixel_range=pixel_range))
         except (UserError, OSError) as error:
             tqdm.write(f"error: {error}", file=sys.stderr)
             failures += 1

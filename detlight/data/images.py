@@ -1,61 +1,67 @@
 """Any ordinary image as upright 8-bit RGB, alike for training, evaluation and prediction."""
 
 import io
+import logging
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import numpy as np
-import simplejpeg
-from PIL import ExifTags, Image
+from PIL import Image
 
-from detlight import command
 from detlight.annotations import Annotations
 from detlight.data import scenes
 from detlight.data.augment.warping import rotated_size, warp_image
+from detlight.data.decoding import SUFFIXES, Header, header_of, opened, orient, samples_of
 from detlight.data.files import read_bytes, visible_files
+from detlight.data.pixels import PixelRange, common_range, own_range, to_rgb
 from detlight.errors import UserError
 
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".jfif")
-MAX_PIXELS = 16_384**2
 MAX_IMAGE_BYTES = 2 << 30
 SHARPEST_REDUCTION = 0.5  # below this scale, bilinear sampling skips pixels
-JPEG_DAMAGE = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")  # libjpeg's words
+RANGE_SAMPLE = 32  # images from which a data set's 16-bit range is taken
+NOT_IMAGES = (".txt", ".json", ".xml", ".yaml", ".yml", ".csv", ".md", ".names", ".cache", ".db", ".ini")
 
-
-class Header(NamedTuple):
-    height: int  # as stored
-    width: int
-    orientation: int  # EXIF's: 1 is upright, and from 5 to 8 the sides swap
+log = logging.getLogger(__name__)
 
 
 def read_header(path: str | Path) -> Header:
-    with _opened(path, path) as image:
-        return _header(image)
+    try:
+        with Path(path).open("rb") as file, opened(file, path) as image:
+            return image.header
+    except OSError as error:
+        raise UserError(f"{path}: unreadable image: {error.strerror}") from None
 
 
-def read_image(path: str | Path, ignore_exif: bool = False) -> np.ndarray:
-    """uint8 [H, W, 3] RGB, turned upright by its EXIF tag. A damaged file is an error, never a half-grey picture."""
-    data = read_bytes(Path(path).expanduser(), MAX_IMAGE_BYTES)
-    with _opened(io.BytesIO(data), path) as image:
-        orientation = _header(image).orientation
-        pixels = _decode_jpeg(data, image) if image.format in ("JPEG", "MPO") else _decode(image)
-        if image.format == "TIFF":  # Pillow has turned it already
-            pixels = _orient(pixels, {6: 8, 8: 6}.get(orientation, orientation))
-    return np.ascontiguousarray(pixels if ignore_exif else _orient(pixels, orientation))
+def read_image(path: str | Path, ignore_exif: bool = False, pixel_range: PixelRange | None = None) -> np.ndarray:
+    """uint8 [H, W, 3] RGB, rotated upright by its EXIF tag. A damaged file is an error, never a half-grey picture.
+
+    `pixel_range` has the values of a 16-bit image that become black and white. By default they are the image's own.
+    """
+    with opened(io.BytesIO(read_bytes(Path(path).expanduser(), MAX_IMAGE_BYTES)), path) as image:
+        pixels = to_rgb(image.decode(), pixel_range)
+    return np.ascontiguousarray(pixels if ignore_exif else orient(pixels, image.header.orientation))
 
 
-def rgb_pixels(image: Image.Image) -> np.ndarray:
+def rgb_pixels(image: Image.Image, pixel_range: PixelRange | None = None) -> np.ndarray:
     """As `read_image`, for an image that is open already."""
     try:
-        pixels = _decode(image)
+        pixels = to_rgb(samples_of(image), pixel_range)
     except (OSError, ValueError) as error:
         raise UserError(f"damaged or unreadable image: {error}") from None
-    return np.ascontiguousarray(_orient(pixels, _header(image).orientation))
+    return np.ascontiguousarray(orient(pixels, header_of(image).orientation))
+
+
+def measure_pixel_range(annotations: Annotations) -> PixelRange | None:
+    """The range for a data set's 16-bit images; None if it has none, or if each needs its own."""
+    labelled = annotations.files[np.diff(annotations.offsets) > 0].tolist()
+    files = [file for file in labelled if file and not scenes.is_generated(file)]
+    ranges = []
+    for name in files[:: len(files) // RANGE_SAMPLE + 1]:
+        with Path(name).open("rb") as file, opened(file, name) as image:
+            ranges += [own_range(image.decode())] if image.is_deep else []
+    return common_range(ranges)
 
 
 def load_image(annotations: Annotations, index: int) -> np.ndarray:
@@ -64,7 +70,8 @@ def load_image(annotations: Annotations, index: int) -> np.ndarray:
     if scenes.is_generated(file):
         image = scenes.render_named(file)
     else:
-        image = read_image(file, annotations.ignore_exif is not None and bool(annotations.ignore_exif[index]))
+        ignore_exif = annotations.ignore_exif is not None and bool(annotations.ignore_exif[index])
+        image = read_image(file, ignore_exif, annotations.pixel_range)
     if annotations.angles is not None:
         degrees = annotations.angles[index]
         image = warp_image(image, degrees, rotated_size(image.shape[:2], degrees))
@@ -91,70 +98,23 @@ def resize_to(image: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The named files and the images below the named folders, each once."""
+    """The named files and the images below the named folders, each once. Other files there are named in the log."""
     found = []
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
             raise UserError(f"{path}: no such file or folder")
-        inside = visible_files(path, SUFFIXES) if path.is_dir() else [path]
+        inside, others = images_in(path) if path.is_dir() else ([path], [])
+        names = ", ".join(str(other.relative_to(path)) for other in others[:10]) + ", ..." * (len(others) > 10)
         if not inside:
-            raise UserError(f"{path}: no images in this folder (looked for {', '.join(SUFFIXES)})")
+            raise UserError(f"{path}: no images in this folder (looked for {', '.join(SUFFIXES)}). {names}".strip())
+        if others:
+            log.warning("%s: %d files are left out, since their formats are not read: %s", path, len(others), names)
         found += inside
     return list(dict.fromkeys(found))
 
 
-@contextmanager
-def _opened(source: str | Path | io.BytesIO, name: str | Path) -> Iterator[Image.Image]:
-    if command.is_tuned:
-        Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo
-    try:
-        with Image.open(source, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        if (limit := 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)) < MAX_PIXELS:
-            raise UserError(
-                f"{name}: the image has more than Pillow's limit of {limit:,} pixels; "
-                f"call detlight.command.tune_process() first to allow {MAX_PIXELS:,}"
-            ) from None
-        raise UserError(f"{name}: the image has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
-        raise UserError(f"{name}: damaged, or not an image in one of {', '.join(FORMATS)}") from None
-    except Exception as error:  # decoders raise almost any type on damaged bytes
-        raise UserError(f"{name}: damaged or unreadable image: {error}") from None
-
-
-def _header(image: Image.Image) -> Header:
-    # The base class's method, since the PNG one decodes the whole picture in search of a trailing tag.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    orientation = int(orientation) if orientation in range(1, 9) else 1
-    if image.format == "TIFF" and orientation >= 5:
-        return Header(image.width, image.height, orientation)
-    return Header(image.height, image.width, orientation)
-
-
-def _decode_jpeg(data: bytes, image: Image.Image) -> np.ndarray:
-    """Pillow and OpenCV silently fill in what is missing from the middle of a JPEG; simplejpeg tells."""
-    try:
-        pixels = simplejpeg.decode_jpeg(data, strict=True)
-    except ValueError as error:
-        if any(words in str(error).lower() for words in JPEG_DAMAGE):
-            raise
-        return _decode(image)  # the file is only unusual, such as by stray bytes between its markers
-    return _decode(image) if image.mode == "CMYK" else pixels
-
-
-def _decode(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these instead of scaling them
-        deep = np.asarray(image)
-        if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
-            raise ValueError("its pixels are not 8-bit or 16-bit whole numbers")
-        return np.repeat((deep >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
-
-
-def _orient(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    if orientation >= 5:
-        pixels = pixels.transpose(1, 0, 2)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+def images_in(folder: Path, recursive: bool = True) -> tuple[list[Path], list[Path]]:
+    """The images, and the files that may be images in a format which is not read, such as HEIC."""
+    files = visible_files(folder, ("",), recursive)
+    others = [file for file in files if not file.name.lower().endswith(SUFFIXES + NOT_IMAGES)]
+    return [file for file in files if file.name.lower().endswith(SUFFIXES)], others

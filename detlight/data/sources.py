@@ -3,69 +3,63 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from detlight.annotations import OBJECT_COLUMNS, Annotations, Outlines, id_array, offsets_of
+from detlight.annotations import Annotations
 from detlight.data import downloads, scenes
-from detlight.data.files import visible_files
-from detlight.data.formats.coco import read_coco
-from detlight.data.formats.draft import Draft
 from detlight.data.formats.flaws import check_draft
-from detlight.data.formats.voc import read_voc_folder, read_voc_split
+from detlight.data.formats.layouts import FORMS, Part, read_part, split_named, splits_of
+from detlight.data.formats.union import first_listings, real_paths, union, with_classes, without_repeats
+from detlight.data.splits import Data, Division, listed
 from detlight.errors import UserError, did_you_mean
 
-Source = str | os.PathLike[str]
-FORMS = "a COCO .json file or its folder (such as train/), a VOC split .txt file or a folder of VOC .xml files"
+Split = Literal["train", "val"]
+REPEATED_BOXES = "repeated boxes, dropped for training and scored as written"
 
 log = logging.getLogger(__name__)
 
 
-def read_data(data: Source | Sequence[Source], images: str | None = None, *, need_images: bool = True) -> Annotations:
+def read_data(data: Data, images: str | None = None, *, need_images: bool = True, split: Split = "val") -> Annotations:
     """Read one source or the union of several. Harmless flaws are counted in one line; harmful ones are an error.
 
     Args:
-        data: A COCO file, a VOC split file or folder, `scenes:count=400,seed=0,size=192`, or a name like `bccd:train`.
+        data: A file or a folder, `scenes:count=400,seed=0,size=192`, a name like `bccd:train`, or a part of any of
+            those, like `holdout:part=val:photos`.
         images: The folder of the images, if they are not where the layout keeps them.
         need_images: False reads only what scoring needs, so the images may be absent.
+        split: Which one is meant where a source has several, as a data.yaml does. `data.yaml:test` names its own.
     """
-    annotations, problems = inspect_data(data, images, need_images=need_images)
-    if problems:
-        more = f" ({len(problems) - 1} more; python -m detlight.check lists them)" if len(problems) > 1 else ""
-        raise UserError(problems[0] + more)
-    if annotations.repairs:
-        log.warning("%s: %s", ", ".join(_listed(data)), describe_repairs(annotations))
+    annotations, problems = inspect_data(data, images, need_images=need_images, split=split)
+    refuse(problems)
+    log_repairs(data, annotations)
     return annotations
 
 
 def inspect_data(
-    data: Source | Sequence[Source], images: str | None = None, *, need_images: bool = True
+    data: Data, images: str | None = None, *, need_images: bool = True, split: Split = "val"
 ) -> tuple[Annotations, list[str]]:
     """As `read_data`, but harmful flaws are listed instead of raised wherever reading can go on."""
-    if not _listed(data) or not all(_listed(data)):
+    if not listed(data) or not all(listed(data)):
         raise UserError(f"no data was named; give {FORMS}")
-    parts, problems = [], []
-    for source in dict.fromkeys(_listed(data)):
-        if scenes.is_generated(source):
-            parts.append(scenes.read_scenes(source))
-            continue
-        is_named = downloads.is_named(source)
-        path, folder = downloads.fetch(source, need_images) if is_named else (Path(source).expanduser(), images)
-        with np.errstate(all="ignore"):  # non-finite boxes get a message of their own
-            annotations, found = check_draft(_draft(path), folder, need_images)
-        parts.append(annotations)
-        problems += found
-    return _union(parts, need_images) if len(parts) > 1 else parts[0], problems
-
-
-def describe_repairs(annotations: Annotations) -> str:
-    return "; ".join(f"{flaw}: {times:,}" for flaw, times in annotations.repairs.items())
+    groups: dict[Division | str, list[str]] = {}
+    for source in dict.fromkeys(listed(data)):
+        division, inner = Division.parse(source)
+        groups.setdefault(division or source, []).append(inner)
+    read = []
+    for key, sources in groups.items():
+        if isinstance(key, Division):  # it depends on the pixels, so even scoring needs the images
+            whole, problems = inspect_data(sources, images, split="train")
+            read.append((whole if problems else key.select(whole), problems))
+        else:
+            read += _read_source(key, images, need_images, split)
+    annotations, conflicts = union([part for part, _ in read], need_images) if len(read) > 1 else (read[0][0], [])
+    annotations = _counted(annotations, REPEATED_BOXES, annotations.repeats())
+    return annotations, [problem for _, problems in read for problem in problems] + conflicts
 
 
 def align_classes(annotations: Annotations, classes: Sequence[str]) -> Annotations:
@@ -78,88 +72,112 @@ def align_classes(annotations: Annotations, classes: Sequence[str]) -> Annotatio
                 f"{file}: the class {name!r} ({used[index]} boxes in this data) is not among those of training."
                 + (did_you_mean(name, classes) or " Is it misspelt, or missing from the training set?")
             )
-    own = dict(zip(annotations.classes, annotations.category_ids, strict=True))
-    places = np.array([classes.index(name) if name in classes else -1 for name in annotations.classes], np.int32)
-    return replace(
-        annotations,
-        classes=tuple(classes),
-        category_ids=_ids_for(classes, own, [*own.values(), *annotations.category_aliases]),
-        category_aliases={key: name for key, name in annotations.category_aliases.items() if name in classes},
-        class_indices=places[annotations.class_indices],
-    )
+    return with_classes(annotations, classes)
 
 
-def _listed(data: Source | Sequence[Source]) -> list[str]:
-    return [str(source) for source in (data if isinstance(data, list | tuple) else [data])]
+def validation_source(train: Data) -> str | list[str] | None:
+    """The validation data that training data names itself, as a data.yaml or a hold-out split does, or None.
+
+    A `val` that is missing on the disk, or that is the training images again, counts as none.
+    """
+    found = []
+    for source in listed(train):
+        division, inner = Division.parse(source)
+        if division is not None:
+            found.append(replace(division, part="val").source(inner) if division.part == "train" else None)
+        elif source and _is_path(source):
+            path, name = _path_and_split(source)
+            splits = splits_of(path) if path.exists() and name in (None, "train") else {}
+            real = {key: {part._replace(path=part.path.resolve()) for part in parts} for key, parts in splits.items()}
+            own, val = real.get("train"), real.get("val")
+            is_usable = own and val and own.isdisjoint(val) and all(part.path.exists() for part in val)
+            found.append(f"{path}:val" if is_usable else None)
+        else:
+            found.append(None)
+    return _like(train, [source for source in found if source]) if found and all(found) else None
 
 
-def _draft(path: Path) -> Draft:
+def absolute_source(data: Data) -> str | list[str]:
+    """The same data, named so that it is found from any working folder."""
+
+    def absolute(source: str) -> str:
+        division, inner = Division.parse(source)
+        if division is not None:
+            return division.source(absolute(inner))
+        return os.path.abspath(os.path.expanduser(source)) if _is_path(source) else source  # noqa: PTH100, PTH111
+
+    return _like(data, [absolute(source) for source in listed(data)])
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        more = f" ({len(problems) - 1} more; python -m detlight.check lists them)" if len(problems) > 1 else ""
+        raise UserError(problems[0] + more)
+
+
+def log_repairs(data: Data, annotations: Annotations) -> None:
+    if annotations.repairs:
+        counts = "; ".join(f"{flaw}: {times:,}" for flaw, times in annotations.repairs.items())
+        log.warning("%s: %s", ", ".join(listed(data)), counts)
+
+
+def _read_source(source: str, images: str | None, need_images: bool, split: Split) -> list[tuple[Annotations, list]]:
+    if scenes.is_generated(source):
+        return [(scenes.read_scenes(source), [])]
+    if downloads.is_named(source):
+        path, images = downloads.fetch(source, need_images)
+        parts = [Part(path)]
+    else:
+        parts = _parts(source, split)
+    folder = None if images is None else Path(images).expanduser().absolute()
+    if folder and need_images and not folder.is_dir():
+        raise UserError(f"{images}: no such folder of images")
+    read = []
+    for part in parts:
+        with np.errstate(all="ignore"):  # non-finite boxes get a message of their own
+            annotations, problems = check_draft(read_part(part, folder), folder, need_images)
+        if need_images:
+            firsts, conflicts = first_listings(annotations, real_paths(annotations))
+            keep, problems = firsts == np.arange(len(annotations)), problems + conflicts
+            if split == "train":
+                annotations = without_repeats(annotations, keep)
+            else:  # detections refer to each of their ids
+                annotations = _counted(annotations, "repeated images, scored as written", ~keep)
+        read.append((annotations, problems))
+    return read
+
+
+def _counted(annotations: Annotations, flaw: str, flags: np.ndarray) -> Annotations:
+    return replace(annotations, repairs=dict(+Counter({**annotations.repairs, flaw: int(flags.sum())})))
+
+
+def _parts(source: str, split: Split) -> list[Part]:
+    path, name = _path_and_split(source)
     if not path.exists():
         nearby = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         raise UserError(f"{path}: no such file or folder.{did_you_mean(path.name, [*nearby, *downloads.NAMES])}")
-    if path.is_dir():
-        for folder in (path, path / "Annotations", path / "annotations"):
-            if visible_files(folder, (".xml",), recursive=folder.name.lower() == "annotations"):
-                return read_voc_folder(folder)
-        if len(files := visible_files(path, (".json",), recursive=False)) == 1:
-            return read_coco(files[0])
-    elif path.suffix.lower() == ".json":
-        return read_coco(path)
-    elif path.suffix.lower() == ".txt":
-        return read_voc_split(path)
-    raise UserError(f"{path}: expected {FORMS}")
+    splits = splits_of(path)
+    if (name or split) in splits:
+        return splits[name or split]
+    if not splits and name is None:
+        return [Part(path)]
+    if len(splits) == 1 and name is None:  # tools call the one split of any export "train"
+        log.warning("%s has no %s split, so its only one is read: %s", path, split, *splits)
+        return next(iter(splits.values()))
+    choices = f"write {' or '.join(f'{path}:{key}' for key in splits)}" if splits else f"write {path} alone"
+    raise UserError(f"{path} has no {name or split} split; {choices}")
 
 
-def _ids_for(classes: Iterable[str], own: dict[str, int | str], taken: Sequence[int | str]) -> tuple[int | str, ...]:
-    """A class without an id gets the next free number, or its name where ids are not numbers."""
-    numbers = [value for value in taken if isinstance(value, int)]
-    free = count(max(numbers, default=0) + 1)
-    return tuple(own[name] if name in own else next(free) if numbers or name in taken else name for name in classes)
+def _path_and_split(source: str) -> tuple[Path, str | None]:
+    whole, (start, _, name) = Path(source).expanduser(), source.rpartition(":")
+    if start and not whole.exists() and Path(start).expanduser().exists():
+        return Path(start).expanduser(), split_named(name) or name
+    return whole, None
 
 
-def _union(parts: list[Annotations], located: bool) -> Annotations:
-    own: dict[str, int | str] = {}
-    for part in parts:
-        for name, category_id in zip(part.classes, part.category_ids, strict=True):
-            if name not in own and category_id not in own.values():
-                own[name] = category_id
-    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
-    if all(part.classes == part.category_ids for part in parts):
-        classes.sort()  # as one VOC folder would give them
-    parts = [align_classes(part, classes) for part in parts]
-
-    # An image that several parts list with the same boxes, as train and trainval do, counts once.
-    seen: set[tuple[object, ...]] = set()
-    kept, ids = [], []
-    for number, part in enumerate(parts):
-        keys = [
-            (file, None if located else image_id, part.boxes[part.rows(index)].tobytes())
-            for index, (file, image_id) in enumerate(zip(part.files.tolist(), part.image_ids.tolist(), strict=True))
-        ]
-        kept.append(np.array([key not in seen for key in keys]))
-        seen.update(keys)
-        ids += [(number + 1, image_id) for image_id in part.image_ids[kept[-1]].tolist()]
-        parts[number] = part.keep_objects(kept[-1][part.image_indices])
-    distinct = len({str(image_id) for _, image_id in ids}) == len(ids)
-
-    def join(columns: Iterable[np.ndarray]) -> np.ndarray:
-        return np.concatenate([column[keep] for column, keep in zip(columns, kept, strict=True)])
-
-    objects: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in OBJECT_COLUMNS}
-    return Annotations(
-        classes=tuple(classes),
-        category_ids=_ids_for(classes, own, list(own.values())),
-        image_ids=id_array([image_id if distinct else f"{number}/{image_id}" for number, image_id in ids]),
-        files=join(part.files for part in parts),
-        sizes=join(part.sizes for part in parts),
-        offsets=offsets_of(join(np.diff(part.offsets) for part in parts)),
-        read_outlines=partial(_join_outlines, [(part.read_outlines, len(part.boxes)) for part in parts]),
-        ignore_exif=join(np.zeros(len(part), bool) if part.ignore_exif is None else part.ignore_exif for part in parts),
-        repairs=dict(sum((Counter(part.repairs) for part in parts), Counter())),
-        **objects,
-    )
+def _is_path(source: str) -> bool:
+    return not (scenes.is_generated(source) or downloads.is_named(source))
 
 
-def _join_outlines(parts: list[tuple]) -> Outlines:
-    everything = [(read() if read else [[]] * length, length) for read, length in parts]
-    return Outlines.from_lists(outlines[row] for outlines, length in everything for row in range(length))
+def _like(data: Data, sources: list[str]) -> str | list[str]:
+    return sources if isinstance(data, list | tuple) else sources[0]

@@ -1,7 +1,7 @@
 """Running a detector over a data set, in the batches that validation uses."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 from rich.console import Console
@@ -69,7 +69,7 @@ def _batches(predictor: Predictor, annotations: Annotations, proposals: Proposal
     on_gpu = predictor.device.type == "cuda"
     plan = evaluation_batches(annotations, predictor.size, GPU_BATCH_SIZE if on_gpu else 1)
     loader: DataLoader = DataLoader(
-        DetectionDataset(annotations, predictor.size, proposals=proposals),
+        DetectionDataset(replace(annotations, pixel_range=predictor.pixel_range), predictor.size, proposals=proposals),
         batch_sampler=[[(0, index) for index in indices] for indices in plan],
         collate_fn=collate,
         num_workers=GPU_WORKERS if on_gpu else 0,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detlight.config.files import Config
-from detlight.data.sources import align_classes, inspect_data
+from detlight.data.sources import Split, align_classes, inspect_data
 from detlight.errors import UserError
 from detlight.inference.datasets import detect_data_set
 from detlight.inference.predictor import load
@@ -28,9 +28,10 @@ class LabelReview:
     def run(self, sources: Config) -> list[dict[str, Any]]:
         """One ranking of the `train` and `val` data in `sources`, which has the keys of a config's `data` section."""
         suspects = []
-        for key, images in (("train", "images"), ("val", "val_images")):
+        folders: dict[Split, str] = {"train": "images", "val": "val_images"}
+        for key, images in folders.items():
             if sources.get(key):
-                annotations, _ = inspect_data(sources[key], sources.get(images) or sources.get("images"))
+                annotations, _ = inspect_data(sources[key], sources.get(images) or sources.get("images"), split=key)
                 annotations = align_classes(annotations, self.predictor.classes)
                 suspects += list_suspects(annotations, detect_data_set(self.predictor, annotations))
         suspects.sort(key=lambda suspect: -suspect.entry["log_odds"])

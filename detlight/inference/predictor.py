@@ -13,6 +13,7 @@ from torch import Tensor
 
 from detlight.annotations import Annotations
 from detlight.data.images import read_image, resize_image, rgb_pixels
+from detlight.data.pixels import FULL_RANGE, PixelRange
 from detlight.data.selective_search import SelectiveSearch, selective_search
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
@@ -47,6 +48,7 @@ class Predictor:
     search: SelectiveSearch | None = None  # for a detector without an RPN
     best_threshold: float | None = None  # the score with the best F1 in validation
     automatic_caps: Sequence[str] = ()  # those that rise with the data
+    pixel_range: PixelRange | None = None  # of 16-bit images, from the training data
 
     def raise_caps(self, annotations: Annotations) -> None:
         """Allow as many proposals and detections as this data calls for, where the user has set no number."""
@@ -70,8 +72,8 @@ class Predictor:
     def __call__(self, images: ImageLike | Sequence[ImageLike]) -> Prediction | list[Prediction]:
         """Detect in an image or a list of them: paths, PIL images, [H, W, 3] RGB arrays or [3, H, W] tensors."""
         if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
-            return [self._detect(_pixels(image)) for image in images]  # type: ignore[union-attr]
-        return self._detect(_pixels(images))
+            return [self._detect(_pixels(image, self.pixel_range)) for image in images]  # type: ignore[union-attr]
+        return self._detect(_pixels(images, self.pixel_range))
 
     def required_search(self) -> SelectiveSearch:
         if self.search is None:
@@ -114,7 +116,8 @@ def load(
     search = description["search"] and SelectiveSearch(**description["search"])
     caps = [key for key in automatic_caps(description) if key.removeprefix("postprocess.") not in postprocess]
     size, category_ids = ImageSize(**description["size"]), tuple(description["category_ids"])
-    return Predictor(detector, size, category_ids, search, description.get("best_threshold"), caps)
+    pixel_range = FULL_RANGE if description["version"] == 1 else description.get("pixel_range")
+    return Predictor(detector, size, category_ids, search, description.get("best_threshold"), caps, pixel_range)
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:
@@ -127,11 +130,11 @@ def _usable_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
-def _pixels(image: Any) -> NDArray[np.uint8]:
+def _pixels(image: Any, pixel_range: PixelRange | None) -> NDArray[np.uint8]:
     if isinstance(image, str | os.PathLike):
-        return read_image(os.fspath(image))
+        return read_image(os.fspath(image), pixel_range=pixel_range)
     if isinstance(image, Image.Image):
-        return rgb_pixels(image)
+        return rgb_pixels(image, pixel_range)
     if isinstance(image, Tensor) and image.ndim == 3:
         image = image.detach().movedim(0, -1).cpu().numpy()
     if not isinstance(image, np.ndarray) or image.ndim != 3 or image.shape[2] != 3 or image.size == 0:

@@ -19,7 +19,7 @@ from detlight.data.dataset import DetectionDataset, collate
 from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.settings import Augmentation, ImageSize
-from detlight.data.sources import align_classes, read_data
+from detlight.data.trainable import read_training_data
 from detlight.errors import UserError
 from detlight.inference.datasets import propose_data_set
 from detlight.inference.predictor import load
@@ -100,11 +100,8 @@ class DetectionData(LightningDataModule):
 
     def read(self) -> tuple[Annotations, Annotations | None]:
         """The training and validation annotations. A subclass may get them in its own way."""
-        train = read_data(*self.train_source)
-        if not len(train.boxes):
-            raise UserError(f"data.train has no objects to learn from: {self.train_source[0]}")
-        val, images = self.val_source
-        return train, None if val is None else align_classes(read_data(val, images), train.classes)
+        (train, images), (val, val_images) = self.train_source, self.val_source
+        return read_training_data(train, val, images, val_images, self.augmentation)
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "train"):
@@ -143,7 +140,9 @@ class DetectionData(LightningDataModule):
             self.val = self.val.first_images(count)
 
     def training_set(self, annotations: Annotations, proposals: Proposals | None = None) -> DetectionDataset:
-        return DetectionDataset(annotations, self.size, self.augmentation, self.seed, proposals)
+        lengths = (self.trainer.max_epochs or 0, self.trainer.max_steps / self.steps_per_epoch) if self.trainer else ()
+        epochs = min((length for length in lengths if length > 0), default=math.inf)
+        return DetectionDataset(annotations, self.size, self.augmentation, self.seed, proposals, epochs)
 
     def train_dataloader(self) -> DataLoader:
         def rest_of_epoch() -> Iterator[Keys]:

@@ -194,6 +194,7 @@ class DetectionModule(LightningModule):
         weights = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         data = self.data
         checkpoint["detlight"] = describe(predictor, data.size, data.train.category_ids, data.search, weights)
+        checkpoint["detlight"]["pixel_range"] = data.train.pixel_range
         # Loading it again needs neither the network nor the files that the run began with.
         fresh = {"weights": None, "backbone": checkpoint["detlight"]["backbone"]}
         checkpoint["hyper_parameters"] = {name: fresh.get(name, value) for name, value in self.hparams.items()}

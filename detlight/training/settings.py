@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from detlight.config.classes import Choice
 from detlight.config.files import Config
 from detlight.config.schema import Schema
+from detlight.data.sources import absolute_source
 from detlight.errors import UserError, did_you_mean
 from detlight.runs.code import current_code
 from detlight.runs.wandb_run import WandbSettings
@@ -104,6 +105,6 @@ def _absolute(value: Any, key: str, names: Collection[str] = (), must_exist: boo
     if path.exists():
         return str(path.resolve())
     if not must_exist and ":" in value:
-        return value
+        return absolute_source(value)
     neighbours = [str(other) for other in path.parent.glob("*")]
     raise UserError(f"{key}: {value} does not exist.{did_you_mean(value, [*names, *neighbours])}")

@@ -3,20 +3,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision.ops import box_iou
 
 from detlight import check
 from detlight.data.dataset import DetectionDataset, collate
 from detlight.data.images import read_image
-from detlight.data.settings import ImageSize
-from detlight.data.sources import read_data
+from detlight.data.settings import Augmentation, ImageSize
+from detlight.data.sources import REPEATED_BOXES, read_data
+from detlight.data.trainable import read_training_data
 from detlight.errors import UserError
 from detlight.models.anchors import Anchors
 from detlight.reports.anchor_coverage import best_overlaps
-from tests.data.writers import OBJECTS, coco, write_coco, write_image
+from tests.data.writers import OBJECTS, coco, write_coco, write_image, write_json, write_tree, yolo
 
 
 @pytest.fixture
@@ -37,7 +40,7 @@ def test_counts_and_sizes(tmp_path, run):
         {"small": 4, "medium": 0, "large": 0},
     )
     assert report["sizes"]["box_width"] == {"least": 20, "5%": 20, "median": 22.5, "95%": 25, "most": 25}
-    assert report["repairs"] == {"boxes with no area, dropped": 1}
+    assert report["repairs"] == {"boxes with no area, dropped": 1, REPEATED_BOXES: 2}
     assert read_image(report["contact_sheet"]).shape == (312, 818, 3)
 
 
@@ -50,7 +53,7 @@ def test_every_problem_is_listed_and_the_rest_is_still_counted(tmp_path, run):
     write_image(train.with_name("small.jpg"), 60, 45, seed=9)
     status, report = run(train, "--val", val)
     assert (status, report["images"], report["val"]["boxes"]) == (2, 4, 1)
-    wanted = ["1 of 4 images are missing", "but the image is 60 x 45", "cut.jpg: damaged", "the class 'Dog'"]
+    wanted = ["1 of 4 images are missing", "but the image is 60 x 45", "the class 'Dog'", "cut.jpg: damaged"]
     assert all(words in problem for words, problem in zip(wanted, report["problems"], strict=True))
     assert report["in_train_and_val"] == [[str(train.with_name("a.jpg")), str(val.with_name("copy.jpg"))]]
 
@@ -89,3 +92,47 @@ def test_the_command_imports_no_torch_and_prints_names_as_text(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(check.__file__).parents[1], check=True)
     assert "[red]\\x1b[2J" in done.stdout
     assert not {line.split()[-1] for line in done.stderr.splitlines()} & {"torch", "lightning", "albumentations"}
+
+
+def crowded():
+    content = coco()
+    for item in content["annotations"]:
+        item["iscrowd"] = 1
+    return content
+
+
+SELDOM = {"OneOf": {"p": 0.01, "transforms": [{"RandomCrop": {"height": 40, "width": 40}}]}}
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "augmentation", "message"),
+    [
+        (crowded(), coco(), {}, "data.train has no objects to learn from.*all 2 are marked as a crowd"),
+        (coco() | {"annotations": []}, coco(), {}, "data.train has no objects to learn from"),
+        (coco(), crowded(), {}, "data.val has no objects to score"),
+        (None, coco(), {"transforms": [SELDOM]}, r"failed on an image of 64 x 30, .*17\.jpg"),
+        (coco(), coco(), {"transforms": ["Mosaic"]}, "Mosaic needs inputs.*use data.augmentation.mosaic"),
+        (coco(), coco(), {"transforms": [{"OneOf": ["Blur", "FDA"]}]}, "FDA needs inputs"),
+        (coco(), coco(), {"transforms": ["MaskDropout"]}, "MaskDropout needs inputs"),
+        (coco(), coco(), {"rotation": {"labels": "outline"}}, "needs outlines"),
+    ],
+)
+def test_check_and_training_refuse_the_same(tmp_path, run, train, val, augmentation, message):
+    many = coco({f"{index}.jpg": [OBJECTS[0], ("dog", [1, 1, 9, 9])] for index in range(30)}, size=(0, 0))
+    train, val = write_coco(tmp_path / "train", train or many), write_coco(tmp_path / "val", val)
+    write_image(train.with_name("17.jpg"), 64, 30)
+    config = write_json(tmp_path / "config.yaml", {"data": {"augmentation": augmentation}})
+    status, report = run(train, "--val", val, "--config", config)
+    with pytest.raises(UserError, match=message) as refusal:
+        read_training_data(train, val, augmentation=msgspec.convert(augmentation, Augmentation))
+    assert (status, report["problems"]) == (2, [str(refusal.value)])
+
+
+def test_a_data_yaml_is_checked_whole_and_odd_images_are_listed(tmp_path, run):
+    files = {f"labels/{name}.txt": yolo() for name in ("train/a", "train/b", "train/c", "val/a")}
+    write_tree(tmp_path, files | {"data.yaml": "train: images/train\nval: images/val\nnames: [cat, dog]"})
+    a, b, c, _ = (str(write_image(tmp_path / name.replace("labels", "images").replace("txt", "png"))) for name in files)
+    Image.new("RGB", (64, 48), "red").save(c)
+    status, report = run(tmp_path / "data.yaml")
+    assert (status, report["images"], report["val"]["images"], len(report["in_train_and_val"])) == (0, 3, 1, 1)
+    assert (report["identical_images"], report["blank_images"]) == ([[a, b]], [c])

@@ -14,11 +14,13 @@ from tests.data.writers import EXPECTED, OBJECTS, coco, objects_of, unscaled_sam
 def test_harmless_flaws_are_repaired_and_counted_in_one_line(tmp_path, caplog):
     flawed = [[-2, 30, 20, 49], [5, 5, 5, 9], [9, 9, 4, 20], [70, 5, 80, 9]]
     annotations = read_data(write_coco(tmp_path, coco({"a.jpg": OBJECTS * 2 + [("cat", box) for box in flawed]})))
-    assert unscaled_sample(annotations)[1] == [box for _, box in OBJECTS * 2] + [[0, 30, 20, 48]]
-    assert annotations.boxes[-1].tolist() == flawed[0], "scored as written, as pycocotools does"
+    assert unscaled_sample(annotations)[1] == [box for _, box in OBJECTS] + [[0, 30, 20, 48], [4, 9, 9, 20]]
+    assert len(annotations.boxes) == 6
+    assert annotations.boxes[-2].tolist() == flawed[0], "scored as written, as pycocotools does"
     assert [record.getMessage().partition(": ")[2] for record in caplog.records] == [
-        "boxes with no area, dropped: 2; boxes wholly outside the image, dropped: 1; "
-        "boxes partly outside the image, clipped for training: 1"
+        "boxes drawn backwards, put in order: 1; boxes with no area, dropped: 1; "
+        "boxes wholly outside the image, dropped: 1; boxes partly outside the image, clipped for training: 1; "
+        "repeated boxes, dropped for training and scored as written: 2"
     ]
 
 

@@ -1,6 +1,9 @@
 import copy
+import json
 import random
 import warnings
+from pathlib import Path
+from xml.sax.saxutils import quoteattr
 
 import numpy as np
 import pytest
@@ -17,13 +20,17 @@ from tests.data.writers import (
     OBJECTS,
     WIDTH,
     coco,
+    cvat,
     exif,
+    labelme,
     objects_of,
     voc,
     write_coco,
     write_image,
     write_json,
+    write_tree,
     write_voc,
+    yolo,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
@@ -40,17 +47,29 @@ boxes = st.tuples(spans(WIDTH), spans(HEIGHT)).map(lambda xy: [xy[0][0], xy[1][0
 stems = st.from_regex(r"[a-cé猫0-2]([a-c0-2 ._&-]{0,5}[a-c0-2])?", fullmatch=True)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.dictionaries(stems, st.lists(st.tuples(names, boxes), max_size=4), min_size=1, max_size=3))
-def test_a_set_reads_back_the_same_from_coco_and_voc(tmp_path_factory, images):
+def test_a_set_reads_back_the_same_from_every_format(tmp_path_factory, images):
     folder, images = tmp_path_factory.mktemp("set"), dict(sorted(images.items()))
     as_coco = read_data(write_coco(folder / "coco", coco({f"{stem}.jpg": items for stem, items in images.items()})))
     as_voc = read_data(write_voc(folder / "voc", {stem: voc(items, f"{stem}.jpg") for stem, items in images.items()}))
+    files = {"cvat.xml": cvat({f"name={quoteattr(stem + '.jpg')}": items for stem, items in images.items()})}
+    files["yolo/data.yaml"] = json.dumps({"val": "images", "names": as_coco.classes}, ensure_ascii=False)
+    for stem, items in images.items():
+        files |= {f"images/{stem}.jpg": None, f"labelme/{stem}.json": labelme(items, f"../images/{stem}.jpg")}
+        files |= {f"yolo/images/{stem}.jpg": None, f"yolo/labels/{stem}.txt": yolo(items, as_coco.classes)}
+    write_tree(folder, files)
     assert objects_of(as_coco) == objects_of(as_voc) == list(images.values())
-    assert as_coco.classes == as_voc.classes
     assert as_voc.image_ids.tolist() == list(images)
-    np.testing.assert_array_equal(as_coco.areas, as_voc.areas)
-    np.testing.assert_array_equal(as_coco.sizes, as_voc.sizes)
+    for other in (as_voc, *(read_data(folder / name) for name in ("cvat.xml", "labelme", "yolo"))):
+        assert other.classes == as_coco.classes
+        for index, file in enumerate(other.files.tolist()):
+            own = list(images).index(Path(file).stem)
+            rows, own_rows = other.rows(index), as_coco.rows(own)
+            np.testing.assert_allclose(other.boxes[rows], as_coco.boxes[own_rows], atol=1e-4)
+            np.testing.assert_allclose(other.areas[rows], as_coco.areas[own_rows], rtol=1e-4)
+            np.testing.assert_array_equal(other.class_indices[rows], as_coco.class_indices[own_rows])
+        np.testing.assert_array_equal(as_coco.sizes, other.sizes)
 
 
 def is_usable(data):
@@ -94,6 +113,26 @@ def test_mutated_bytes_give_a_result_or_a_clear_error(tmp_path, file):
     for _ in range(250):
         (tmp_path / file).write_bytes(mutated(original, chance))
         outcomes.add(is_usable(truth if file == truth.name else split))
+    assert outcomes == {True, False}
+
+
+POLYGON = {"label": "cat", "points": [[1, 2], [30, 4], [9, 40]], "group_id": 1, "flags": {"difficult": False}}
+OTHER_FORMATS = {
+    "yolo/data.yaml": "path: .\ntrain: images\nval: list.txt\nnc: 2\nnames: {0: cat, 1: dog}\n",
+    "yolo/list.txt": "./images/a.jpg\n",
+    "yolo/labels/a.txt": yolo() + "0 0.1 0.1 0.5 0.1 0.3 0.9\n",
+    "labelme/a.json": labelme(shapes=[POLYGON, POLYGON]),
+    "cvat/a.xml": cvat(inside='<polygon label="cat" points="1,2;30,4;9,40" group_id="1" rotation="5"/>'),
+}
+
+
+@pytest.mark.parametrize("file", OTHER_FORMATS)
+def test_mutated_bytes_in_the_other_formats(tmp_path, file):
+    write_tree(tmp_path, OTHER_FORMATS | dict.fromkeys(["yolo/images/a.jpg", "labelme/a.jpg", "cvat/a.jpg"]))
+    original, chance, outcomes = (tmp_path / file).read_bytes(), random.Random(0), set()
+    for _ in range(120):
+        (tmp_path / file).write_bytes(mutated(original, chance))
+        outcomes.add(is_usable(tmp_path / file.partition("/")[0]))
     assert outcomes == {True, False}
 
 

@@ -1,7 +1,7 @@
 """Small data sets on disk, and what the reader makes of them."""
 
 import json
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
 from PIL import Image
@@ -95,3 +95,41 @@ def unscaled_sample(annotations, index=0):
     size = annotations.sizes[index].tolist()
     image, target = DetectionDataset(annotations, ImageSize(min(size), max(size)))[0, index]
     return image.permute(1, 2, 0).numpy(), target["boxes"].tolist()
+
+
+def yolo(objects=OBJECTS, names=("cat", "dog"), size=(WIDTH, HEIGHT)):
+    """A label file's text, with six decimals."""
+    lines = []
+    for name, (x1, y1, x2, y2) in objects:
+        shares = np.divide([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], size * 2)
+        lines.append(f"{names.index(name)} {' '.join(f'{share:.6f}' for share in shares)}\n")
+    return "".join(lines)
+
+
+def labelme(objects=OBJECTS, image="a.jpg", shapes=()):
+    boxes = [{"label": name, "points": [box[:2], box[2:]], "shape_type": "rectangle"} for name, box in objects]
+    content = {"version": "5.5.0", "flags": {}, "shapes": [*boxes, *shapes], "imagePath": image, "imageData": None}
+    return json.dumps(content | {"imageHeight": HEIGHT, "imageWidth": WIDTH})
+
+
+def cvat(images=None, inside=""):
+    """`images` maps an image's attributes to its objects; `inside` goes last in each image."""
+    text = ""
+    for attributes, objects in (images or {'name="a.jpg"': OBJECTS}).items():
+        boxes = "".join(
+            f'<box label={quoteattr(name)} occluded="0" xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>\n'
+            for name, (x1, y1, x2, y2) in objects
+        )
+        text += f'<image id="0" {attributes} width="{WIDTH}" height="{HEIGHT}">\n{boxes}{inside}</image>\n'
+    return f"<annotations>\n<version>1.1</version>\n{text}</annotations>\n"
+
+
+def write_tree(root, files):
+    """`files` maps paths to text, or to None for an image."""
+    for seed, (name, text) in enumerate(files.items()):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if text is None:
+            write_image(root / name, seed=seed)
+        else:
+            (root / name).write_text(text, encoding="utf-8")
+    return root

@@ -121,6 +121,12 @@ def test_options_that_cannot_apply_are_refused(flags, message, files, evaluate):
         evaluate(*files, *flags)
 
 
+def test_images_without_any_detection_are_mentioned(files, capsys):
+    files[3].write_text(json.dumps([row for row in json.loads(files[3].read_text()) if row["image_id"] == 1]))
+    main(list(map(str, files)))
+    assert "7 of 8 images have no detection at all" in capsys.readouterr().err
+
+
 def test_detections_past_the_cap_are_mentioned(files, capsys):
     main([*map(str, files), "--max_detections", "2"])
     output = capsys.readouterr()

@@ -12,13 +12,22 @@ import msgspec
 import numpy as np
 
 from detlight.annotations import Annotations, Outlines, id_array, offsets_of
+from detlight.data.decoding import MAX_PIXELS
 from detlight.data.files import read_json
-from detlight.data.formats.draft import Draft, class_name
-from detlight.data.images import MAX_PIXELS
+from detlight.data.formats.draft import Draft, class_name, side
+from detlight.data.formats.records import (
+    BACKGROUND,
+    IGNORED_REGION,
+    read_flags,
+    read_number,
+    rectangle_shape,
+    refuse_angles,
+)
 from detlight.errors import UserError
 
 Id = int | float | str
 EXPECTED = "a COCO annotation file"
+XYXY_ABS, XYWH_ABS = 0, 1  # Detectron2's values of `bbox_mode`
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -27,14 +36,22 @@ class _Image(msgspec.Struct, gc=False):
     coco_url: str | None = None
     width: float | str | None = None
     height: float | str | None = None
+    neg_category_ids: Any = None
+    not_exhaustive_category_ids: Any = None
 
 
 class _Object(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: tuple[float, ...] | None = None
+    bbox: tuple[float | None, ...] | None = None
     area: float | None = None
     iscrowd: bool | float | None = None
+    bbox_mode: Any = None
+    attributes: Any = None
+    ignore: Any = None
+    difficult: Any = None
+    rotation: Any = None
+    angle: Any = None
 
 
 class _Category(msgspec.Struct):
@@ -70,12 +87,18 @@ def read_coco(path: Path) -> Draft:
     for image_id, count in Counter(map(str, image_ids)).most_common(1):
         if count > 1:
             raise UserError(f"{path}: {count} images have the id {image_id!r}; were files merged without renumbering?")
+    if any(image.neg_category_ids is not None or image.not_exhaustive_category_ids for image in images):
+        raise UserError(
+            f"{path}: this is LVIS, whose images are labelled for only some classes, and LVIS's rules for that are not "
+            "implemented. To treat it as COCO, delete neg_category_ids and not_exhaustive_category_ids"
+        )
     image_indices = _look_up([item.image_id for item in objects], image_ids, path, "image_id", "images")
     classes, category_ids, aliases, class_indices = _read_classes(content.categories or [], objects, path)
-    xywh = _read_boxes(objects, path)
-    areas = np.array([item.area for item in objects], np.float64)  # None becomes NaN
-    # Tools that do not compute an area write 0.
-    areas = np.where(np.isfinite(areas) & (areas > 0), areas, xywh[:, 2] * xywh[:, 3])
+    repairs: Counter[str] = Counter()
+    xywh = _read_boxes(objects, path, repairs)
+    areas = _read_areas(objects, abs(xywh[:, 2] * xywh[:, 3]), repairs)
+    boxes = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
+    crowd, difficult = _read_extras(objects, path, boxes)
 
     order = np.argsort(image_indices, kind="stable")
     files = np.array([image.file_name or image.coco_url or "" for image in images], dtype=str)
@@ -86,12 +109,13 @@ def read_coco(path: Path) -> Draft:
         files=files,
         sizes=np.array([(side(image.height), side(image.width)) for image in images], np.int32).reshape(-1, 2),
         offsets=offsets_of(np.bincount(image_indices, minlength=len(images))),
-        boxes=np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])[order],
+        boxes=boxes[order],
         class_indices=class_indices[order],
         areas=areas[order],
-        crowd=np.array([(item.iscrowd or 0) > 0 for item in objects], bool)[order],
-        difficult=np.zeros(len(objects), bool),
+        crowd=crowd[order],
+        difficult=difficult[order],
         category_aliases=aliases,
+        repairs=repairs,
     )
     if objects:
         annotations = replace(annotations, read_outlines=partial(read_outlines, path.absolute(), order))
@@ -107,12 +131,13 @@ def read_coco(path: Path) -> Draft:
         split=split,
         name_image=lambda index: f"{path}: image {image_ids[index]!r} ({str(files[index])!r})",
         name_object=lambda row: f"{path}: annotations[{order[row]}] of {str(files[image_indices[order[row]]])!r}",
+        has_box_sizes=True,
     )
 
 
 def read_outlines(path: Path, entries: np.ndarray) -> Outlines:
     """The polygons of these entries of `annotations`; a mask is traced along its pixels' edges."""
-    objects = read_json(path, _Segmentations, EXPECTED).annotations
+    objects = read_json(path, _Segmentations, EXPECTED, raw="segmentation").annotations
     decoder = msgspec.json.Decoder(list[list[float] | float] | _Mask | None, strict=False)
 
     def polygons(entry: int) -> list[np.ndarray]:
@@ -135,15 +160,6 @@ def plain_id(value: Id) -> int | str:
     if isinstance(value, float):
         return int(value) if value.is_integer() else str(value)
     return value
-
-
-def side(value: float | str | None) -> int:
-    """An annotated width or height, or 0 for a placeholder."""
-    try:
-        number = float(value or 0)
-    except ValueError:
-        return 0
-    return round(number) if 0 < number <= MAX_PIXELS else 0
 
 
 def _look_up(wanted: list[Id], ids: list[int | str], path: Path, key: str, section: str) -> np.ndarray:
@@ -175,7 +191,7 @@ def _read_classes(
     # Roboflow lists the parent of all classes as a category, and labelme the background.
     parents = {category.supercategory for category in categories if isinstance(category.supercategory, str)}
     roots = {str(category.name) for category in categories if category.supercategory == "none"}
-    placeholders = (parents & roots) | {"_background_", "__background__", "__ignore__"}
+    placeholders = (parents & roots) | {*BACKGROUND, IGNORED_REGION}
     chosen: dict[str, int | str] = {}
     for key, name in names.items():
         if uses[key] > uses.get(chosen.get(name, ""), 0) or not (name in chosen or name in placeholders):
@@ -186,17 +202,57 @@ def _read_classes(
     return tuple(chosen), tuple(chosen.values()), aliases, class_indices
 
 
-def _read_boxes(objects: list[_Object], path: Path) -> np.ndarray:
-    """[N, 4] x, y, width, height; an object without a box gets its outline's."""
-    boxes = [item.bbox or () for item in objects]
-    lacking = np.flatnonzero(np.fromiter(map(len, boxes), np.int64, len(boxes)) != 4)
-    if len(lacking):
-        bounds = read_outlines(path, lacking).bounds()
-        for row, entry in enumerate(lacking):
-            if boxes[entry] or np.isnan(bounds[row, 0]):
-                raise UserError(f"{path}: annotations[{entry}] needs a bbox of four numbers: x, y, width, height")
-            boxes[entry] = (*bounds[row, :2], *(bounds[row, 2:] - bounds[row, :2]))
-    return np.array(boxes, np.float64).reshape(-1, 4)
+def _read_boxes(objects: list[_Object], path: Path, repairs: Counter[str]) -> np.ndarray:
+    """[N, 4] x, y, width, height. An object without a usable box gets its outline's, or else has no area."""
+    given = [item.bbox or (None,) * 4 for item in objects]
+    for entry in np.flatnonzero(np.fromiter(map(len, given), np.int64, len(given)) != 4)[:1]:
+        raise UserError(f"{path}: annotations[{entry}] needs a bbox of four numbers: x, y, width, height")
+    boxes = np.array(given, np.float64).reshape(-1, 4)  # None becomes NaN
+    if len(lacking := np.flatnonzero(~np.isfinite(boxes).all(axis=1) | ~boxes.any(axis=1))):
+        starts, ends = np.hsplit(read_outlines(path, lacking).bounds(), 2)
+        for entry, bounds in zip(lacking.tolist(), np.hstack([starts, ends - starts]), strict=True):
+            if np.isfinite(bounds).all():
+                repairs["unusable boxes, taken from the outline"] += bool(objects[entry].bbox)
+                boxes[entry], objects[entry].bbox_mode = bounds, None
+            elif objects[entry].area == 0 or not np.isfinite(boxes[entry]).any():  # the box of an empty shape
+                boxes[entry] = 0
+    for entry, item in enumerate(objects):
+        if item.bbox_mode == XYXY_ABS:
+            boxes[entry, 2:] -= boxes[entry, :2]
+        elif item.bbox_mode not in (None, XYWH_ABS):
+            raise UserError(f"{path}: annotations[{entry}] has the bbox_mode {item.bbox_mode!r}; only 0 and 1 are read")
+    return boxes
+
+
+def _read_areas(objects: list[_Object], box_areas: np.ndarray, repairs: Counter[str]) -> np.ndarray:
+    """Tools that do not compute an area write 0, 1 or some other one number for every object."""
+    areas = np.array([item.area for item in objects], np.float64)
+    given = np.isfinite(areas) & (areas > 0)
+    placeholder = given & (areas <= 1) & (box_areas > 32**2)
+    same = areas == (np.median(areas[given]) if given.any() else 0)
+    if given.any() and same.sum() > given.sum() / 2 and box_areas[same].max() > 4 * box_areas[same].min():
+        placeholder |= same
+    repairs["placeholder areas, replaced by the box's"] = int(placeholder.sum())
+    return np.where(given & ~placeholder, areas, box_areas)
+
+
+def _read_extras(objects: list[_Object], path: Path, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[N] crowd and difficult, from the fields that tools add to COCO's. Also rotates `boxes` where CVAT says so."""
+    crowd, difficult = np.array([(item.iscrowd or 0) > 0 for item in objects], bool), np.zeros(len(objects), bool)
+    angles = {}
+    for entry, item in enumerate(objects):
+        if item.attributes or item.ignore or item.difficult or item.rotation or item.angle:
+            where = f"{path}: annotations[{entry}]"
+            attributes = item.attributes if isinstance(item.attributes, dict) else {}
+            refuse_angles({"rotation": item.rotation, "angle": item.angle}, where)
+            flags = read_flags({"ignore": item.ignore, "difficult": item.difficult} | attributes, where)
+            crowd[entry], difficult[entry] = crowd[entry] or flags["crowd"], flags["difficult"]
+            if degrees := read_number(attributes.get("rotation") or 0, "the rotation", where):
+                angles[entry] = degrees
+    if angles:  # an outline is written as rotated, and its box with it
+        for entry in np.array(list(angles))[~read_outlines(path, np.array(list(angles))).present]:
+            boxes[entry] = rectangle_shape("", boxes[entry].tolist(), angles[entry]).box
+    return crowd, difficult
 
 
 def _trace(mask: _Mask) -> list[np.ndarray]:

@@ -2,101 +2,105 @@
 
 import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from detlight.annotations import Annotations, offsets_of
-from detlight.data.formats.draft import Draft
-from detlight.data.formats.locating import locate
-from detlight.data.images import SUFFIXES, Header, read_header
+from detlight.data.decoding import SUFFIXES
+from detlight.data.files import visible_files
+from detlight.data.formats.draft import Draft, Found, left_out
+from detlight.data.formats.locating import locate, missing_images
 from detlight.errors import UserError
 
-MAX_BOXES = 50_000  # an image
+MAX_BOXES = 50_000  # per image
 SLACK = 1.5  # pixels by which a box or a size may be off through rounding and 1-based corners
 ROUNDING = 0.02  # COCO's own boxes overhang by a last decimal
 
 
-def check_draft(draft: Draft, images: str | None, need_images: bool) -> tuple[Annotations, list[str]]:
+def check_draft(draft: Draft, images: Path | None, need_images: bool) -> tuple[Annotations, list[str]]:
     """The repaired annotations, and a line for each harmful flaw."""
-    annotations, problems = draft.annotations, []
+    annotations = draft.annotations
     if len(annotations) == 0:
         raise UserError(f"{draft.source}: holds no images")
     for index in np.flatnonzero(np.diff(annotations.offsets) > MAX_BOXES)[:1]:
         raise UserError(f"{draft.name_image(index)} has more than the limit of {MAX_BOXES:,} boxes")
-    for row in np.flatnonzero(~(abs(annotations.boxes) < 1e9).all(axis=1))[:1]:
-        raise UserError(f"{draft.name_object(row)} has a coordinate that is NaN, infinite or beyond any image")
+    if len(rows := np.flatnonzero(~(abs(annotations.boxes) < 1e9).all(axis=1))):
+        more = f", like {len(rows) - 1} more boxes" * (len(rows) > 1)
+        raise UserError(f"{draft.name_object(rows[0])} has a coordinate that is NaN, infinite or far too large{more}")
 
     repairs = Counter(annotations.repairs)
-    # Scoring needs no pixels, but a stale size must not make it drop other boxes than training does.
-    doubtful = ~_fits(annotations, annotations.sizes) | (annotations.sizes == 0).any(axis=1)
-    if need_images or doubtful.any():
-        paths, missing = _find_images(draft, images)
-        headers, unreadable = _read_headers(paths if need_images else np.where(doubtful, paths, "").tolist())
-        annotations, stale, contradictions = _settle_sizes(draft, headers)
-        repairs["stale image sizes, taken from the image"] = stale
-        if need_images:
-            annotations = replace(annotations, files=np.array(paths, dtype=str))
-            problems += missing + unreadable + contradictions
-
+    ordered = replace(draft, annotations=_in_order(draft))
+    annotations, problems = _compare_with_images(ordered, images, need_images, repairs)
+    swapped = (annotations.boxes != draft.annotations.boxes).any(axis=1)
     boxes, inside = annotations.boxes, _inside_share(annotations)
     empty = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) <= 0
     overhang = np.maximum(-boxes[:, :2], boxes[:, 2:] - _frames(annotations, annotations.sizes)).max(axis=1)
-    problems += _misread_boxes(draft, annotations, empty, np.where(empty | (overhang > SLACK), inside, 1))
+    problems += _misread_boxes(draft, annotations, empty, swapped, np.where(empty | (overhang > SLACK), inside, 1))
+    repairs["boxes drawn backwards, put in order"] = int((swapped & ~empty).sum())
     repairs["boxes with no area, dropped"] = int(empty.sum())
     repairs["boxes wholly outside the image, dropped"] = int((~empty & (inside == 0)).sum())
     repairs["boxes partly outside the image, clipped for training"] = int(((inside > 0) & (overhang > ROUNDING)).sum())
     return replace(annotations.keep_objects(inside > 0), repairs=dict(+repairs)), problems
 
 
-def _find_images(draft: Draft, images: str | None) -> tuple[list[str], list[str]]:
-    """Each image's path, empty if it is missing."""
-    places = draft.image_places
+def _in_order(draft: Draft) -> Annotations:
+    """With x1 <= x2 and y1 <= y2, though a box was dragged up or to the left, and with an area for every box."""
+    starts, ends = np.hsplit(draft.annotations.boxes, 2)
+    backwards = ends < starts
+    starts, ends = np.where(backwards, ends - draft.origin, starts), np.where(backwards, starts + draft.origin, ends)
+    areas = np.where(np.isnan(draft.annotations.areas), (ends - starts).prod(axis=1), draft.annotations.areas)
+    return replace(draft.annotations, boxes=np.hstack([starts, ends]), areas=areas)
+
+
+def _compare_with_images(
+    draft: Draft, images: Path | None, need_images: bool, repairs: Counter[str]
+) -> tuple[Annotations, list[str]]:
+    annotations, found = draft.annotations, draft.found
+    # Scoring needs no pixels, but a stale size must not make it drop other boxes than training does.
+    doubtful = ~_fits(annotations, annotations.sizes) | (annotations.sizes == 0).any(axis=1)
+    if found is None:
+        if not (need_images or doubtful.any()):
+            return annotations, []
+        paths, searched = _find_images(draft, images)
+        missing = missing_images(paths, draft.name_image, searched, images)
+        found = Found.read(paths if need_images else np.where(doubtful, paths, "").tolist(), missing)
+        if need_images and draft.label_file and not missing:
+            repairs.update(_unlabelled_images(paths, draft.label_file))
+    annotations, stale, contradictions = _settle_sizes(draft, found)
+    repairs["stale image sizes, taken from the image"] = stale
+    if not (need_images or draft.found):
+        return annotations, []
+    return replace(annotations, files=np.array(found.paths, dtype=str)), found.problems + contradictions
+
+
+def _find_images(draft: Draft, images: Path | None) -> tuple[list[str], Path]:
+    """Each image's path, empty if it is missing, and the folder that was searched."""
+    home, places = draft.source.absolute().parent, draft.image_places
     if images is not None:
-        folder = Path(images).expanduser().absolute()
-        if not folder.is_dir():
-            raise UserError(f"{images}: no such folder of images")
-        places = [folder / draft.split, folder / draft.source.absolute().parent.name, folder]
+        places = [images / draft.split, images / home.name, images, images / "JPEGImages", images / "images"]
     paths, searched = locate(draft.image_names, places, SUFFIXES)
     for index, path in enumerate(paths):
         name = draft.image_names[index][-1].replace("\\", "/")
         if path is None and images is None and name.startswith(("/", "../")):  # it leads away from the usual places
-            written = draft.source.absolute().parent / name
+            written = (draft.source.absolute() if draft.source.is_dir() else home) / name
             paths[index] = str(written) if os.path.isfile(written) else None  # noqa: PTH113 (takes any bad name)
-    missing = [index for index, path in enumerate(paths) if path is None]
-    problems = []
-    if missing:
-        where = f"in {searched}" if len(missing) < len(paths) else f"in {images or 'any usual folder'}"
-        problems.append(
-            f"{draft.name_image(missing[0])}: the image is not {where}; {len(missing)} of {len(paths)} images are "
-            "missing. If they are elsewhere, name their folder with the images option"
-        )
-    return [path or "" for path in paths], problems
+    return [path or "" for path in paths], searched
 
 
-def _read_headers(paths: list[str]) -> tuple[np.ndarray, list[str]]:
-    """[I, 3] height, width and orientation, zero where there is no readable image."""
-    headers, problems = np.zeros((len(paths), len(Header._fields)), np.int32), []
-
-    def read(indices: range) -> None:
-        for index in indices:
-            try:
-                headers[index] = read_header(paths[index]) if paths[index] else 0
-            except UserError as error:
-                problems.append(str(error))
-
-    with ThreadPoolExecutor(8) as pool:  # a cluster's file system is slow to answer, but answers many at once
-        list(pool.map(read, [range(start, min(start + 256, len(paths))) for start in range(0, len(paths), 256)]))
-    return headers, sorted(problems)
+def _unlabelled_images(paths: list[str], label_file: str) -> dict[str, int]:
+    folders = sorted({path.rpartition(os.sep)[0] for path in paths})
+    top, used = os.path.commonpath(folders), set(paths)
+    unused = [file for file in visible_files(Path(top), SUFFIXES, len(folders) > 1) if str(file) not in used]
+    return left_out(f"images without {label_file}", unused, "; to use them as background, list all in a split file")
 
 
-def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, list[str]]:
+def _settle_sizes(draft: Draft, found: Found) -> tuple[Annotations, int, list[str]]:
     """Decide which way up each image was labelled, and whether a differing size is stale or the image was rescaled."""
     annotations = draft.annotations
-    written, stored, orientations = annotations.sizes, headers[:, :2], headers[:, 2]
-    upright = np.where(orientations[:, None] >= 5, stored[:, ::-1], stored)
+    written, stored, orientations = annotations.sizes, found.headers[:, :2], found.headers[:, 2]
+    upright = found.upright_sizes
     as_upright, as_stored = ((abs(written - size) < SLACK).all(axis=1) for size in (upright, stored))
     # The annotated size tells, unless the boxes fit only the other way up.
     only_stored, only_upright = _fit_only(annotations, stored, upright), _fit_only(annotations, upright, stored)
@@ -116,7 +120,7 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     stale = {pair for pair, proof in zip(pairs, proofs, strict=True) if proof}
     problems = [
         f"{draft.name_image(index)} gives the size {pair[1]} x {pair[0]}, but the image is {pair[3]} x {pair[2]}; "
-        "was it resized or turned after labelling? If the boxes are right, correct or delete the size"
+        "was it resized or rotated after labelling? If the boxes are right, correct or delete the size"
         for index, pair in zip(np.flatnonzero(differs).tolist(), pairs, strict=True)
         if judged[index] and not (pair in stale and fits_actual[index])
     ]
@@ -124,7 +128,9 @@ def _settle_sizes(draft: Draft, headers: np.ndarray) -> tuple[Annotations, int, 
     return settled, int((differs & known).sum()) - len(problems), problems
 
 
-def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, inside: np.ndarray) -> list[str]:
+def _misread_boxes(
+    draft: Draft, annotations: Annotations, empty: np.ndarray, swapped: np.ndarray, inside: np.ndarray
+) -> list[str]:
     """Signs that the numbers mean something other than the format says."""
     boxes, owners = annotations.boxes, annotations.image_indices
     tiny = (abs(boxes) <= 2).all(axis=1)
@@ -132,7 +138,7 @@ def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, in
     for row in np.flatnonzero(fractional & ~np.isin(owners, owners[~tiny]))[:1]:
         return [f"{draft.name_object(row)} looks normalised to 0..1; boxes must be in pixels"]
 
-    if draft.source.suffix.lower() == ".json" and len(boxes):
+    if draft.has_box_sizes and len(boxes):
         starts, ends = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]  # the numbers as written, read as corners
         possible = ((starts < ends) & (ends <= _frames(annotations, annotations.sizes) + SLACK)).all(axis=1)
         by_area = np.isclose(annotations.areas, (ends - starts).prod(axis=1), rtol=1e-3) & (starts > 1).any(axis=1)
@@ -140,7 +146,16 @@ def _misread_boxes(draft: Draft, annotations: Annotations, empty: np.ndarray, in
         if (possible | empty).mean() >= 0.95 and telling.mean() >= 0.1:
             return [f"{draft.name_object(telling.argmax())} looks like corners; a bbox is [x, y, width, height]"]
 
+    if draft.found and len(boxes):  # YOLO's centres and sizes, read as corners
+        starts, ends = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        if (starts < ends).all() and (inside < 0.85).sum() > max(len(boxes) / 2, 1):
+            return [f"{draft.name_object(int(inside.argmin()))} looks like corners, not a centre and a size"]
+
     bad = inside < 0.5
+    written = draft.annotations.boxes
+    # Corners in the wrong order may be a corner and a size, if all boxes would then fit.
+    if draft.origin and (written[:, :2] + written[:, 2:] <= _frames(annotations, annotations.sizes) + SLACK).all():
+        bad |= swapped
     if bad.sum() > max(len(boxes) / 4, min(len(boxes) / 2, 10)):
         return [
             f"{draft.name_object(int(bad.argmax()))} has no area or lies mostly outside the image, like {bad.sum()} of "

@@ -3,9 +3,11 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
+
+from detlight.data.decoding import SUFFIXES
 
 SAMPLE = 200  # names by which a folder is judged
 
@@ -60,7 +62,8 @@ def parts_of(name: str) -> list[str]:
 def stem_of(name: str) -> str:
     """Without a file extension; the end of `scan.2021` or `frame.000123` is not one."""
     stem, _, extension = name.rpartition(".")
-    return stem if stem and extension.isalpha() and len(extension) in (3, 4) else name
+    is_extension = (extension.isalpha() and len(extension) in (3, 4)) or name.lower().endswith(SUFFIXES)
+    return stem if stem and is_extension else name
 
 
 def locate(
@@ -68,7 +71,8 @@ def locate(
 ) -> tuple[list[str | None], Path]:
     """Each file's path, given its possible names, and the folder that was searched.
 
-    All come from the one place that holds the most, so that a missing `val/1.jpg` is not replaced by another `1.jpg`.
+    They come from the place that holds the most. Another place adds what is missing only if no name is in both, so that
+    a missing `val/1.jpg` is not replaced by another `1.jpg`.
     """
 
     def find(folder: Folder, choices: Sequence[str]) -> str | None:
@@ -78,12 +82,29 @@ def locate(
     folders = [Folder(place, suffixes) for place in places if place.is_dir()] or [Folder(places[0], suffixes)]
     best = max(folders, key=lambda folder: sum(find(folder, choices) is not None for choices in sample))
     paths = [find(best, choices) for choices in names]
+    if None in paths and any(paths):
+        each = ([find(folder, choices) for choices in names] for folder in folders if folder is not best)
+        elsewhere = [found for found in each if all(a == b for a, b in zip(paths, found, strict=True) if a and b)]
+        for index in (index for index, path in enumerate(paths) if path is None):
+            others = {found[index] for found in elsewhere} - {None}
+            paths[index] = others.pop() if len(others) == 1 else None
     # A loose match must not take the file of another entry: `a/1.jpg` and `b/1.jpg` are different pictures.
     claims = Counter(path for path, _ in set(zip(paths, (choices[0] for choices in names), strict=True)))
     for i, (path, choices) in enumerate(zip(paths, names, strict=True)):
         if path is not None and claims[path] > 1 and not _is_literal(path, choices[0]):
             paths[i] = None
     return paths, Path(best.root)
+
+
+def missing_images(paths: list[str], name: Callable[[int], str], searched: Path, images: Path | None) -> list[str]:
+    """A line if any of the paths is empty."""
+    if not (count := paths.count("")):
+        return []
+    where = searched if count < len(paths) else images or "any usual folder"
+    return [
+        f"{name(paths.index(''))}: the image is not in {where}; {count} of {len(paths)} images are missing. "
+        "If they are elsewhere, name their folder with the images option"
+    ]
 
 
 def _is_literal(path: str, name: str) -> bool:
