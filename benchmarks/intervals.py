@@ -1,85 +1,70 @@
-"""How often `compare`'s interval covers a known difference in AP, for simulated detectors and the real evaluator.
+"""How often `compare`'s verdicts are false, and how often it finds half an AP point, in simulated studies.
 
 python -m benchmarks.intervals
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
-from numpy.random import Generator
 
-from detlight.annotations import Annotations, DetectionTable, offsets_of
-from detlight.metrics.matching import Matches, match
-from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.tables import Cell, print_table
-from detlight.studies.analysis.intervals import contrast
-from detlight.studies.analysis.multiplicity import Contest, Difference
-from detlight.studies.analysis.resampling import draw_images, resample_ap
+from benchmarks.simulation import MARGIN, Design, Detectors
+from detlight.reports.tables import Cell, Table
+from detlight.studies.analysis.resampling import draw_images
+from detlight.studies.analysis.verdicts import Verdict, judge
 
-OBJECTS, SIDE = 4, 40  # on each image, and in pixels
+STUDIES = 1000
+GAIN = 0.5  # AP points
+COUNTS = draw_images(150, 300)  # the noise is given for the whole test set, so its size hardly matters
+VOC = Design()  # with five seeds, a difference has standard errors of 0.07 from the seeds and 0.10 from the images
+SEEDS_ONLY = Design(variants=7, seeds=3, training_noise=0.2, interaction=0.02, image_noise=0)
+DESIGNS: dict[str, Design | Detectors] = {
+    "VOC's noise, 4 variants, 5 seeds": VOC,
+    "8 variants": replace(VOC, variants=8),
+    "3 seeds": replace(VOC, seeds=3),
+    "2 seeds": replace(VOC, seeds=2),
+    "2 seeds, 2 variants": replace(VOC, seeds=2, variants=2),
+    "Standard errors of 0.11 and 0.13": replace(VOC, training_noise=0.123, interaction=0.123, image_noise=0.092),
+    "Sweeps of 3 values": replace(VOC, values=3),
+    "Sweeps of 3 values, the baseline's too": replace(VOC, values=3, baseline_values=3),
+    "Test-time variants and an angle: 15 verdicts": replace(VOC, extras=True),
+    "One variant's training is 3 times as noisy": replace(VOC, noisier=3),
+    "Only training noise, 7 variants, 3 seeds": SEEDS_ONLY,
+    "The same, with one variant 3 times as noisy": replace(SEEDS_ONLY, noisier=3),
+    "The same, 10 times as noisy": replace(SEEDS_ONLY, noisier=10),
+    "The same, 10 times as noisy, with 2 seeds": replace(SEEDS_ONLY, noisier=10, seeds=2),
+    "The real evaluator, 4 variants, 3 seeds": Detectors(),
+}
 
 
-@dataclass(frozen=True)
-class World:
-    """Two detectors whose edges are off by a Gaussian error. Each noise is a standard deviation of its logarithm."""
+def simulate(design: Design | Detectors, gain: float, studies: int) -> dict[str, float]:
+    """Shares of the studies. All but `false` are of the first variant against the baseline."""
+    random, rows = np.random.default_rng(0), []
 
-    gain: float = 0.0  # by how much the second is more exact
-    seed_noise: float = 0.05  # a run is lucky or not
-    image_noise: float = 0.3  # an image suits a variant or not, in all of its runs
-    images: int = 60
-    seeds: int = 3
+    def truth(verdict: Verdict) -> float:
+        return gain / 100 * (verdict.variant.name in ("1", "1+") and verdict.against.name == "0")
 
-    def matches(self, random: Generator, images: int, seeds: int) -> list[list[Matches]]:
-        """For both variants and each seed, on a new test set."""
-        count = images * OBJECTS
-        corners = 100.0 * np.tile(np.arange(OBJECTS), images)[:, None]
-        boxes, classes = corners + np.array([0, 0, SIDE, SIDE]), random.integers(0, 2, count, np.int32)
-        ids, none = np.arange(images), np.zeros(count, bool)
-        sizes, offsets = np.full((images, 2), 100 * OBJECTS, np.int32), offsets_of([OBJECTS] * images)
-        areas = np.full(count, SIDE**2.0)
-        truth = Annotations(("a", "b"), (1, 2), ids, ids.astype(str), sizes, offsets, boxes, classes, areas, none, none)
-        hardness, shared_luck = random.normal(0, 0.3, images), random.normal(0, self.seed_noise, seeds)
+    def is_false(verdict: Verdict) -> bool:
+        true = {"better": truth(verdict) > 0, "worse": False, "equal": truth(verdict) < MARGIN, "undecided": True}
+        return not true[verdict.outcome]
 
-        def run(log_errors: np.ndarray) -> Matches:
-            errors = random.normal(size=(count, 4)) * 2.5 * np.exp(log_errors).repeat(OBJECTS)[:, None]
-            scores = random.normal(size=count) - abs(errors).mean(axis=1) / 2
-            return match(truth, DetectionTable(truth.image_indices, classes, boxes + errors, scores), PROTOCOLS["coco"])
-
-        suitabilities = [hardness + random.normal(0, self.image_noise, images) - gain for gain in (0, self.gain)]
-        return [[run(own + luck + random.normal(0, self.seed_noise)) for luck in shared_luck] for own in suitabilities]
-
-    def interval(self, random: Generator, samples: int) -> Difference:
-        counts = draw_images(self.images, samples)
-        baseline, variant = (
-            np.stack([resample_ap(run, counts).mean(axis=(0, 1)) for run in runs])
-            for runs in self.matches(random, self.images, self.seeds)
-        )
-        return Contest([[contrast(variant, baseline, paired=True, images=self.images)]]).difference()
-
-    def true_difference(self, random: Generator, runs: int) -> float:
-        """The mean over many runs, each with a large test set of its own."""
-        if not self.gain:
-            return 0.0
-        once = np.ones((500, 1), np.int16)
-        scores = [[resample_ap(run, once).mean() for (run,) in self.matches(random, 500, 1)] for _ in range(runs)]
-        return float(np.diff(scores).mean())
-
-    def coverage(self, trials: int, samples: int) -> tuple[float, float]:
-        """The true difference, and the share of intervals that hold it."""
-        random = np.random.default_rng(0)
-        truth = self.true_difference(random, 2 * trials)
-        intervals = [self.interval(random, samples) for _ in range(trials)]
-        return truth, float(np.mean([each.low <= truth <= each.high for each in intervals]))
+    for _ in range(studies):
+        verdicts = judge(design.study(random, COUNTS, gain))
+        first, interval = verdicts[0], verdicts[0].difference
+        found = interval.low <= truth(first) <= interval.high, first.outcome == "equal", first.outcome == "better"
+        rows.append([any(map(is_false, verdicts)), *found, 50 * (interval.high - interval.low)])
+    shares = dict(zip(("false", "covered", "equal", "better"), np.mean(rows, axis=0).tolist(), strict=False))
+    return shares | {"half_width": float(np.median(rows, axis=0)[-1])}
 
 
 def main() -> None:
-    noises = {"mostly seeds": (0.15, 0.0), "both": (0.05, 0.3), "mostly images": (0.0, 0.6)}
-    rows: list[list[Cell]] = [
-        [name, seeds, *World(gain, *noise, seeds=seeds).coverage(trials=400, samples=50)]
-        for name, noise in noises.items()
-        for seeds, gain in ((2, 0.1), (3, 0.0), (3, 0.1))
-    ]
-    print_table("400 studies each, on 60 images", ["noise", "seeds", "true difference", "covered"], rows)
+    rows: list[list[Cell]] = []
+    for name, design in DESIGNS.items():
+        same = simulate(design, 0, STUDIES)
+        apart = simulate(design, GAIN, STUDIES) if isinstance(design, Design) else {}
+        shares = same["false"], same["covered"], same["equal"], *map(apart.get, ("false", "covered", "better"))
+        rows.append([name, f"{same['half_width']:.2f}", *(None if each is None else f"{each:.1%}" for each in shares)])
+    header = ["study", "half-width", "0: false", "0: covered", "0: equal", "0.5: false", "0.5: covered", "0.5: better"]
+    print(Table(f"{STUDIES:,} studies each, with a true difference of 0 and of 0.5 points", header, rows).markdown())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compare variants: is a difference in AP more than the luck of seeds and test images?
+"""Compare variants: is a difference in AP more than the noise of seeds and test images?
 
   python -m detlight.compare runs/study-instant
   python -m detlight.compare runs/base-0 runs/base-1 runs/giou-0 runs/giou-1 --out report
@@ -20,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", metavar="DIR", help="default: comparison/ in the study, or a new one in runs/")
     parser.add_argument("--baseline", metavar="NAME", help="the variant that the others are set against")
     parser.add_argument("--names", nargs="+", default=[], metavar="NAME", help="of the variants, in their order")
+    parser.add_argument("--margin", type=float, metavar="POINTS", help="of AP, within which two are equal; default 0.5")
+    parser.add_argument("--metrics", nargs="+", metavar="NAME", help="to show beside AP, such as AP50 APs 'GIoU AP'")
     parser.add_argument("--angle", type=float, default=0.0, help="compare at one of a study's test angles")
     parser.add_argument("--truth", nargs="+", default=[], metavar="DATA", help="the validation data, if it has moved")
     parser.add_argument("--images", metavar="DIR", help="its images, if they are not where the layout keeps them")
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     folders = [Path(name).expanduser() for name in arguments.folders]
     found = find_runs(folders, arguments.names, arguments.baseline)
+    found.margin = found.margin if arguments.margin is None else arguments.margin
+    found.metrics = arguments.metrics or found.metrics
     settings = wandb_settings(found, arguments.wandb)
     if arguments.dashboard:
         check_dashboard(settings)
@@ -44,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     comparison = measure(found, arguments.angle, arguments.truth, arguments.images, not arguments.no_pictures)
     report(comparison, out, settings)
     if arguments.dashboard:
-        print(f"The dashboard is {save_dashboard(settings)}")
+        print(f"The dashboard is {save_dashboard(settings, bool(found.sweeps))}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tables for the terminal, Markdown, LaTeX and spreadsheets. In each, a name stays the text that it is."""
+"""Tables for the terminal, Markdown and spreadsheets. In each, a name stays the text that it is."""
 
 import csv
 import io
@@ -15,9 +15,6 @@ from detlight.metrics.breakdown import ERRORS
 from detlight.metrics.scoring import Scores
 
 Cell = str | int | float | None
-LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {letter: f"{{{letter}}}" for letter in "[]*"}
-LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "°": r"$^\circ$"}
 
 
 @dataclass(frozen=True)
@@ -48,19 +45,6 @@ class Table:
         lines = [f"| {' | '.join(row)} |" for row in (self.header, rule, *body)]
         return "\n".join([f"**{markdown_text(self.title)}**", "", *lines, ""])
 
-    def latex(self) -> str:
-        """A float that needs the booktabs package."""
-
-        def line(row: Sequence[Cell]) -> str:
-            figures = [_latex_text(cell).replace("-", "$-$") for cell in row[self.labels :]]
-            return " & ".join([*map(_latex_text, row[: self.labels]), *figures]) + r" \\"
-
-        columns = ("l" * self.labels).ljust(len(self.header), "r")
-        size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if self.width > 100 else r"\small"
-        top = [r"\begin{table*}", rf"\centering{size}", rf"\caption{{{_latex_text(self.title)}}}"]
-        top += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(self.header), r"\midrule"]
-        return "\n".join([*top, *map(line, self.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""])
-
     def csv(self) -> str:
         """A name that a spreadsheet would run as a formula gets an apostrophe in front."""
         text = io.StringIO()
@@ -82,10 +66,6 @@ def markdown_text(cell: Cell) -> str:
     """Escapes marks anywhere, and at the start also what would begin a list."""
     escaped = re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", show(cell).strip())
     return re.sub(r"^(\d+(?=[.)]\s)|(?=[-+]))", r"\1\\", escaped)
-
-
-def _latex_text(cell: Cell) -> str:
-    return re.sub(r"-(?=-)", "-{}", "".join(LATEX.get(letter, letter) for letter in show(cell)))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]], labels: int | None = None) -> None:

@@ -7,14 +7,17 @@ from typing import Any
 
 from filelock import FileLock
 
-from detlight.reports.tables import show
+from detlight.reports.tables import Table, show
 from detlight.runs.wandb_run import WandbSettings
 from detlight.storage import Outputs, written_with
-from detlight.studies.analysis.comparison import Comparison, tables, verdicts
+from detlight.studies.analysis.comparison import Comparison
 from detlight.studies.analysis.measuring import measure
+from detlight.studies.analysis.verdicts import judge
 from detlight.studies.plan import COMPARISON
-from detlight.studies.report.files import EXAMPLES, FILES, PAGE, write_files
+from detlight.studies.report.files import FILES, PAGE, write_files
+from detlight.studies.report.tables import tables
 from detlight.studies.report.wandb_media import log_comparison
+from detlight.studies.report.wording import sentences
 from detlight.studies.runs import Found, find_runs
 
 
@@ -52,15 +55,18 @@ def wandb_settings(found: Found, mode: Any = None) -> WandbSettings:
 
 
 def report(comparison: Comparison, folder: Path, settings: WandbSettings) -> None:
+    verdicts, found = judge(comparison), tables(comparison)
     with claim_folder(folder).writing(clear=True):
-        write_files(folder, comparison)
-    found = tables(comparison)
-    for name in sorted(found, key=lambda name: name != "changes"):  # the figures stay on the screen
-        found[name].print()
-    for line in (comparison.scope, *comparison.notes, "", *verdicts(comparison), ""):
-        print(show(line), flush=True)
+        write_files(folder, comparison, verdicts, found)
+    said = sentences(comparison, verdicts)
+    for name in ("scores", "differences"):
+        if name in found:
+            found[name].print()
+    found["verdicts"] = Table("Verdicts", ["verdict"], [[line] for line in (*said, *comparison.notes)])
     # The same figures are the same W&B run, however often they are compared.
     run_id = uuid.uuid5(uuid.NAMESPACE_URL, ascii([folder.resolve(), found])).hex[:12]
-    if where := log_comparison(comparison, settings, folder, run_id, folder / EXAMPLES):
+    if where := log_comparison(comparison, found, settings, folder, run_id):
         print(f"W&B: {where}")
     print(f"The report is {folder / PAGE}; its plots and tables lie beside it.")
+    for line in (comparison.description, *comparison.notes, "", *said):
+        print(show(line), flush=True)

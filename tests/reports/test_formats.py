@@ -32,12 +32,6 @@ def test_markdown_renders_a_name_as_it_is(name):
     assert (page[-1].tag, page[-1].text) == ("p", f"{name} wins")
 
 
-def test_latex_escapes_names_and_sets_figures_as_maths():
-    latex = Table("50%", ["variant", "30°"], [["[a_b] \\input{x} -- $&", "-0.1 ± 0.2"]]).latex()
-    assert r"{[}a\_b{]} \textbackslash{}input\{x\} -{}- \$\& & $-$0.1 $\pm$ 0.2 \\" in latex
-    assert r"\caption{50\%}" in latex
-
-
 def test_a_spreadsheet_gets_no_formula_and_unrounded_numbers():
     rows = [["=1+1", -0.123456], [" @x", None], ['a,"b"\n', 2]]
     read = list(csv.reader(io.StringIO(Table("T", ["variant", "AP"], rows).csv())))

@@ -104,12 +104,12 @@ def test_figures_are_those_of_the_runs_and_of_evaluate(done, capsys):
 
 def test_the_report_is_one_file_in_which_names_stay_text(done):
     page = lxml.html.parse(done / "comparison/report.html")
-    assert [source[:11] for source in page.xpath("//@src | //@href")] == ["data:image/"] * 6
+    assert [source[:11] for source in page.xpath("//@src | //@href")] == ["data:image/"] * 10
     assert not page.xpath("//b | //script")
     rows = [[cell.text for cell in row] for row in page.xpath("//tr")]
     assert ["voted", "model.postprocess.voting", "false", "true"] in rows
     assert ["voted", NAME] in [row[:2] for row in rows]  # against the same weights
-    assert f"These runs cannot tell {NAME} from base" in page.getroot().text_content()
+    assert f"{NAME} against base is undecided" in page.getroot().text_content()
     assert (f"'{NAME}", "AP", 0) in figures(done / "comparison")
 
 

@@ -1,234 +1,122 @@
-"""A comparison of variants, and its tables and verdicts. AP is kept as a fraction, and shown in points."""
+"""A comparison of variants, and the differences between them."""
 
-import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detlight.annotations import Annotations, DetectionTable
-from detlight.metrics.protocols import PROTOCOLS
-from detlight.reports.tables import Cell, Table
-from detlight.studies.analysis.intervals import Samples, contrast
-from detlight.studies.analysis.multiplicity import Contest, Difference, joint_tail
-
-Quantity = str | float  # "AP", "GIoU AP" or one of THRESHOLDS; or an angle, for AP at that
-METRICS = ("AP", "AP50", "AP75", "AP90", "GIoU AP")
-THRESHOLDS = {f"AP{100 * each:.0f}": round(each, 2) for each in PROTOCOLS["coco"].thresholds.tolist()}
-# What every run logs on the same scale, whatever its loss.
-YARDSTICKS = {
-    "val/AP": "Validation AP",
-    "val/AP75": "Validation AP75",
-    "val/edge_error": "Validation edge error (pixels)",
-    "train/box_iou": "Training IoU of regressed boxes",
-    "train/edge_error": "Training edge error (pixels)",
-    "train/proposal_recall": "Training proposal recall",
-}
+from detlight.annotations import Annotations
+from detlight.studies.analysis.intervals import Contrast, Samples, contrast
+from detlight.studies.analysis.multiplicity import Contest, Difference
+from detlight.studies.analysis.quantities import PAIRED_IOU, Quantity
+from detlight.studies.analysis.resampling import Counts
+from detlight.studies.analysis.results import Result, Variant, at_its_best, candidates
 
 
-@dataclass(frozen=True)
-class Measured:
-    """One run."""
-
-    seed: int
-    figures: dict[Quantity, NDArray[np.float64]]  # [samples]
-    curves: dict[str, dict[int, float]]  # the YARDSTICKS by step
-    within_sigmas: NDArray[np.float64] | None  # at each of SIGMA_MULTIPLES
-    shown: DetectionTable  # on the comparison's `shown` images
-
-
-@dataclass(frozen=True)
-class Result:
-    """One variant."""
-
-    name: str
-    runs: list[Measured]  # by rising seed
-    changes: dict[str, tuple[Any, Any]]  # the baseline's value and its own, for each key in which they differ
-    source: str | None  # the variant whose weights it tests in another way
-    failed: dict[int, str]  # the seeds that are left out, and why
-
-    @property
-    def seeds(self) -> list[int]:
-        return [run.seed for run in self.runs]
-
-    @property
-    def within_sigmas(self) -> NDArray[np.float64] | None:
-        """[runs, multiples] of the runs that have sigmas and found something."""
-        shares = [run.within_sigmas for run in self.runs if run.within_sigmas is not None]
-        return np.stack(shares) if shares else None
-
-    def samples(self, figure: Quantity) -> Samples:
-        return np.stack([run.figures[figure] for run in self.runs])
-
-    def values(self, figure: Quantity) -> NDArray[np.float64]:
-        """[runs] on the test set as it is."""
-        return self.samples(figure)[:, 0]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     name: str
-    results: list[Result]  # the first is the baseline
+    results: list[Variant]  # the first is the baseline
+    unfinished: dict[str, dict[int, str]]  # the variants without any run: by seed, why
     data: str
-    truth: Annotations
-    images: int
+    ground_truth: Annotations
+    counts: Counts
     cap: int  # of the detections per image and class
     angle: float  # of the test images, in all but the figures by angle
     angles: list[float]  # at which every run was tested
-    shown: list[int]  # the images to draw
+    metrics: list[str]  # that the tables show
+    margin: float  # a smaller difference in AP counts as equal
+    scope: str | None  # what the verdicts cover
+    pictures: bool  # whether the data's images may be drawn
     notes: list[str]
+    _contrasts: dict[tuple[Result, Result, Quantity], Contrast | None] = field(default_factory=dict, init=False)
 
     @property
-    def scope(self) -> str:
-        turned = f", turned by {self.angle:g}°" if self.angle else ""
-        cap = f"with at most {self.cap} detections per image and class"
-        return f"Final weights on {self.images:,} images of {self.data}{turned}, {cap}."
+    def images(self) -> int:
+        return len(self.counts)
+
+    @property
+    def description(self) -> str:
+        rotated = f", rotated by {self.angle:g}°" if self.angle else ""
+        cap = f"with up to {self.cap:,} detections per image and class"
+        return f"Final weights on {self.images:,} images of {self.data}{rotated}, {cap}."
 
     @property
     def intervals(self) -> str:
         one_seed = any(len(result.runs) == 1 for result in self.results)
         return "95% intervals" + (" (one seed: images only)" if one_seed else "")
 
-    def difference(self, result: Result, figure: Quantity, other: Result | None = None) -> Difference:
-        return self.contest(result, figure, other).difference()
+    @cached_property
+    def points(self) -> list[Result]:
+        return [point for variant in self.results for point in variant.points]
 
-    def contest(self, result: Result, figure: Quantity, other: Result | None = None) -> Contest:
-        """From the baseline, or from `other`."""
-        other = other or self.results[0]
-        return Contest(
-            [[contrast(result.samples(figure), other.samples(figure), result.seeds == other.seeds, self.images)]]
-        )
-
-    def reuses(self) -> list[tuple[Result, Result]]:
-        """Each test-time variant with the one whose weights it has, unless that is the baseline."""
-        return [(each, other) for each in self.results[1:] for other in self.results[1:] if each.source == other.name]
-
-
-def tables(comparison: Comparison) -> dict[str, Table]:
-    """All that have any rows, by a name that suits a file or a key."""
-    baseline, *others = comparison.results
-    spread = "in points (AP times 100): mean ± standard deviation over seeds"
-    change = f"from {baseline.name} in points, with {comparison.intervals}"
-
-    def scores(title: str, figures: dict[str, Any]) -> Table:
-        rows: list[list[Cell]] = [
-            [each.name, len(each.runs), *(_spread(each.values(figure)) for figure in figures.values())]
-            for each in comparison.results
-        ]
-        return Table(title, ["variant", "seeds", *figures], rows)
-
-    def differences(title: str, figures: dict[str, Any]) -> Table:
-        rows: list[list[Cell]] = [
-            [each.name, *(_interval(comparison.difference(each, figure)) for figure in figures.values())]
+    def reuses(self) -> list[tuple[Variant, Variant]]:
+        """Each test-time variant with the one whose weights it has, at that point, unless it is the baseline."""
+        others = self.results[1:]
+        return [
+            (each, replace(at_its_best(other.name, [point], other.key), failed=other.failed))
             for each in others
+            for other in others
+            for point in other.points
+            if point.name == each.source
         ]
-        return Table(title, ["variant", *figures], rows)
 
-    metrics, angles = {name: name for name in METRICS}, {f"{angle:g}°": angle for angle in comparison.angles}
-    found = {
-        "scores": scores(f"Scores {spread}", metrics),
-        "differences": differences(f"Differences {change}", metrics),
-    }
-    reuses = [
-        [each.name, other.name, *(_interval(comparison.difference(each, name, other)) for name in METRICS)]
-        for each, other in comparison.reuses()
-    ]
-    title = f"Differences made at test time, on the same weights, with {comparison.intervals}"
-    found["test_time"] = Table(title, ["variant", "against", *METRICS], reuses, labels=2)
-    if len(angles) > 1:
-        found["angles"] = scores(f"AP by test angle {spread}", angles)
-        found["angle_differences"] = differences(f"Differences in AP by test angle {change}", angles)
-    changes = [[each.name, key, *map(_setting, values)] for each in others for key, values in each.changes.items()]
-    found["changes"] = Table(f"What differs from {baseline.name}", ["variant", "key", "was", "is"], changes, labels=4)
-    return {name: table for name, table in found.items() if table.rows}
+    def difference(self, variant: Variant, quantity: Quantity, other: Variant | None = None) -> Difference | None:
+        contest = self.contest(variant, quantity, other)
+        return contest.difference() if contest else None
 
+    def against_best(self, point: Result) -> Difference | None:
+        """The AP of one point of a sweep less that of the baseline's best point, allowing for no choice."""
+        found = self._contrast(point, self.results[0].best, "AP")
+        return Contest([[found]]).difference() if found else None
 
-def numbers(comparison: Comparison) -> Table:
-    """Every figure unrounded and as a fraction, one to a row."""
-    figures: list[tuple[str, float, Quantity]] = [(name, comparison.angle, name) for name in METRICS]
-    figures += [("AP", angle, angle) for angle in comparison.angles if angle != comparison.angle]
-    rows: list[list[Cell]] = []
-    for result in comparison.results:
-        for metric, angle, figure in figures:
-            values = result.values(figure)
-            own: list[Cell] = [result.name, metric, angle, len(values), float(values.mean()), _deviation(values)]
-            is_baseline = result is comparison.results[0]
-            change = [None] * 5 if is_baseline else vars(comparison.difference(result, figure)).values()
-            rows.append([*own, *change])
-    header = ["variant", "metric", "angle", "seeds", "mean", "std", "difference", "low", "high"]
-    return Table("All figures", [*header, "image_error", "seed_error"], rows)
+    def contest(self, variant: Variant, quantity: Quantity, other: Variant | None = None) -> Contest | None:
+        """Against the baseline, or against `other`; None if there is nothing to measure, such as no small object."""
+        other = other or self.results[0]
+        own, rivals = candidates(variant.points), candidates(other.points)
+        if other.key and other not in self.results:  # one point of a sweep, which came with the variant's best
+            own, tries = [variant.best], len(own)
+        elif quantity in ("AP", self.angle):
+            quantity, tries = "AP", 1
+        else:
+            own, rivals, tries = [variant.best], [other.best], len(own) * len(rivals)
+        grid = [[found for rival in rivals if (found := self._contrast(each, rival, quantity))] for each in own]
+        return Contest(grid, tries) if grid[0] else None
 
+    def _contrast(self, result: Result, other: Result, quantity: Quantity) -> Contrast | None:
+        def samples(each: Result) -> Samples:
+            return self._paired_ious(each, other) if quantity == PAIRED_IOU else each.samples(quantity)
 
-def runs(comparison: Comparison) -> Table:
-    rows: list[list[Cell]] = [
-        [result.name, run.seed, *(float(run.figures[name][0]) for name in METRICS)]
-        for result in comparison.results
-        for run in result.runs
-    ]
-    return Table("Each run, as fractions", ["variant", "seed", *METRICS], rows)
+        if (key := (result, other, quantity)) not in self._contrasts:
+            own = samples(result)
+            theirs = np.zeros_like(own) if quantity == PAIRED_IOU else samples(other)
+            paired = quantity == PAIRED_IOU or result.seeds == other.seeds
+            pool = [each for each in map(samples, self._pool(result, other)) if np.isfinite(each[:, 0]).all()]
+            defined = len(own) and np.isfinite(own[:, 0]).all()
+            self._contrasts[key] = contrast(own, theirs, paired, self.images, pool) if defined else None
+        return self._contrasts[key]
 
+    def _pool(self, result: Result, other: Result) -> list[Result]:
+        """The other trainings whose seeds tell of the noise between these two."""
+        weights = result.source or result.name
+        if result.seeds != other.seeds or weights == (other.source or other.name):
+            return []
+        trained = [each for each in self.points if each.source is None and each.name != weights]
+        return [each for each in trained if each.seeds == result.seeds and not each.collapsed]
 
-def verdicts(comparison: Comparison) -> list[str]:
-    """On each variant's AP: against the baseline, against the same weights, and at the widest test angle."""
-    baseline, *others = comparison.results
-    pairs = [*((result, baseline) for result in others), *comparison.reuses()]
-    questions = [(each, other, comparison.angle) for each, other in pairs]
-    if (widest := max(comparison.angles, key=abs)) != comparison.angle:
-        questions += [(each, baseline, widest) for each in others]
-    contests = [comparison.contest(each, angle, other) for each, other, angle in questions]
-    tail = joint_tail(contests)
-    return [
-        ("" if angle == comparison.angle else f"At {angle:g}°: ")
-        + " ".join([_verdict(each.name, other.name, contest.difference(tail)), *_diverged(each), *_diverged(other)])
-        for (each, other, angle), contest in zip(questions, contests, strict=True)
-    ]
+    def _paired_ious(self, result: Result, other: Result) -> Samples:
+        """For each seed that both have, the mean difference in IoU on the objects that both of its runs find."""
+        theirs = {run.seed: run.object_ious for run in other.runs}
+        rows = [run.object_ious - theirs[run.seed] for run in result.runs if run.seed in theirs]
+        changes = np.reshape(rows, (len(rows), len(self.ground_truth.boxes)))
+        sums, objects = (self._resample_sums(each) for each in (np.nan_to_num(changes), np.isfinite(changes)))
+        return sums / np.where(objects, objects, np.nan)
 
+    def _resample_sums(self, by_object: np.ndarray) -> NDArray[np.float64]:
+        totals = np.pad(by_object.cumsum(axis=1, dtype=float), ((0, 0), (1, 0)))
+        return np.diff(totals[:, self.ground_truth.offsets]) @ self._weights
 
-def _diverged(result: Result) -> list[str]:
-    values = result.values("AP")
-    return [f"Seed {seed} of {result.name} is left out ({why})." for seed, why in result.failed.items()] + [
-        f"Seed {seed} of {result.name} collapsed to an AP of {100 * value:.1f}."
-        for seed, value in zip(result.seeds, values, strict=True)
-        if value < values.max() / 2
-    ]
-
-
-def _verdict(name: str, baseline: str, change: Difference) -> str:
-    interval = f"{_points(change.low)} to {_points(change.high)}"
-    if change.seed_error is None:
-        return (
-            f"{name} differs from {baseline} by {_points(change.mean)} AP points. With one seed, training noise "
-            f"cannot be judged: the interval, {interval}, covers only the choice of test images. "
-            "Run three seeds or more."
-        )
-    figures = f"{_points(change.mean)} AP points, with a study-wide 95% interval of {interval}"
-    if not change.low <= 0 <= change.high:
-        return f"{name} is {'better' if change.mean > 0 else 'worse'} than {baseline}: {figures}."
-    if change.low == change.high:
-        return f"{name} has exactly the AP of {baseline} in every run. Does the change take effect?"
-    # Few seeds widen an interval by more than their standard error shows, so the advice errs on their side.
-    remedy = "test images" if change.image_error > 2 * change.seed_error else "seeds"
-    return f"These runs cannot tell {name} from {baseline}: {figures}. More {remedy} would narrow it most."
-
-
-def _deviation(values: np.ndarray) -> float | None:
-    return float(values.std(ddof=1)) if len(values) > 1 else None
-
-
-def _spread(values: np.ndarray) -> str:
-    deviation = _deviation(values)
-    return f"{100 * values.mean():.1f}" + ("" if deviation is None else f" ± {100 * deviation:.1f}")
-
-
-def _interval(change: Difference) -> str:
-    return f"{_points(change.mean)} [{_points(change.low)}, {_points(change.high)}]"
-
-
-def _points(fraction: float) -> str:
-    """With a second decimal near zero, where the sign of a bound decides the verdict."""
-    return f"{100 * fraction:+.{2 if 0 < abs(fraction) < 0.001 else 1}f}"
-
-
-def _setting(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    @cached_property
+    def _weights(self) -> NDArray[np.float64]:
+        return self.counts.astype(float)

@@ -1,165 +1,127 @@
-"""From runs to a comparison: each run's stored detections are scored again, on the same samples of the same images."""
+"""From finished runs to a comparison."""
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from itertools import groupby
 
-import numpy as np
-from numpy.typing import NDArray
-
-from detlight.annotations import Annotations, DetectionTable
-from detlight.data.files import read_json
-from detlight.data.results import read_detections
-from detlight.data.rotation import rotated_test_set
-from detlight.data.sources import align_classes, read_data
 from detlight.errors import UserError
-from detlight.metrics.calibration import edge_errors
-from detlight.metrics.curves import trace_curves
-from detlight.metrics.matching import Matches, match
-from detlight.metrics.protocols import COCO_CAP, PROTOCOLS, Protocol, detection_cap
-from detlight.reports.plots import shares_within
-from detlight.runs.metrics_file import read_rows
-from detlight.studies.analysis.comparison import THRESHOLDS, YARDSTICKS, Comparison, Measured, Quantity, Result
-from detlight.studies.analysis.resampling import Counts, draw_images, mean_over_classes, resample_ap
-from detlight.studies.runs import (
-    Found,
-    Run,
-    changes_from,
-    read_without_images,
-    refuse_other_data,
-    val_source,
-    weights_source,
-)
+from detlight.studies.analysis.comparison import Comparison
+from detlight.studies.analysis.quantities import choose_metrics
+from detlight.studies.analysis.resampling import draw_images
+from detlight.studies.analysis.results import Result, Variant, as_text, at_its_best
+from detlight.studies.analysis.scoring import score_seed
+from detlight.studies.analysis.validation import read_validation
+from detlight.studies.runs import Found, Run, changes_from, weights_source
 
-COCO = PROTOCOLS["coco"]
-SAMPLES = 400  # which gives a standard error to about 4%; above MANY_IMAGES, half as many give it to 5%
-MANY_IMAGES = 1000
-THREADS = min(8, os.cpu_count() or 1)  # each holds one run's detections
-SHOWN_QUANTILES = (0.3, 0.5, 0.7, 0.9)  # of the number of objects; no run has a say in which images are drawn
+SAMPLES = 500  # which gives a standard error to about 3%
+THREADS = min(8, os.cpu_count() or 1)  # each holds one seed's detections
 FEW_IMAGES = 20
-AP_TOLERANCE = 1e-5  # boxes are stored as x, y, width and height, whose rounding can tip a match
-
-
-@dataclass(frozen=True)
-class _Test:
-    """What all runs are measured on."""
-
-    truths: dict[float, Annotations]  # by angle
-    angle: float
-    protocol: Protocol
-    image_counts: Counts
-    shown: list[int]
+MARGIN = 0.5  # AP points
 
 
 def measure(
-    found: Found, angle: float = 0.0, truth: Sequence[str] = (), images: str | None = None, pictures: bool = True
+    found: Found, angle: float = 0.0, moved: Sequence[str] = (), images: str | None = None, pictures: bool = True
 ) -> Comparison:
-    """`truth` and `images` say where the validation data is, if not where the runs' configs say."""
-    runs, notes = [run for variant in found.variants.values() for run in variant], list(found.notes)
-    source, folder = val_source(runs[0].config)
-    source, folder = truth or source, images or (None if truth else folder)
-    try:
-        annotations = read_data(source, folder, need_images=pictures)
-    except UserError as error:
-        annotations, pictures = read_without_images(source), False
-        notes.append(f"No pictures are shown. {error}")
-    refuse_other_data(runs, annotations, moved=bool(truth))
-
-    count = runs[0].results["images"]  # trainer.limit_val_batches leaves out the last ones
-    annotations = annotations.first_images(count)
-    angles = sorted(set.intersection(*(run.angles() for run in runs), *filter(None, [found.angles])))
+    """`moved` and `images` say where the validation data is, if not where the runs' configs say."""
+    metrics, margin = choose_metrics(found.metrics), MARGIN if found.margin is None else found.margin
+    if not 0 <= margin < math.inf:
+        raise UserError(f"margin must be a number of AP points, 0 or more, such as {MARGIN}; got {margin:g}")
+    complete, failed = _complete_seeds(found)
+    seeds = [runs for own in complete.values() for runs in own]
+    angles = sorted(set.intersection(*(run.angles() for runs in seeds for run in runs), *filter(None, [found.angles])))
     if angle not in angles:
         raise UserError(f"--angle {angle:g}: all runs were tested only at {', '.join(f'{each:g}' for each in angles)}")
-    notes += _notes(found, angles, count)
-    with_objects, objects = np.unique(annotations.image_indices, return_counts=True)
-    places = (len(objects) * np.array(SHOWN_QUANTILES)).astype(int)
-    shown = np.unique(with_objects[np.argsort(objects, kind="stable")[places]])
-    cap = max(run.results.get("max_detections", 0) for run in runs) or detection_cap(annotations)
-    test = _Test(
-        {each: rotated_test_set(annotations, each) if each else annotations for each in angles},
-        angle,
-        replace(COCO, max_detections=cap),
-        draw_images(count, SAMPLES // 2 if count > MANY_IMAGES else SAMPLES),
-        shown.tolist() if pictures else [],
-    )
+
+    validation = read_validation(seeds, angles, moved, images, pictures)
+    counts = draw_images(len(validation.whole[angle]), SAMPLES)
+    values = {name: value for sweep in found.sweeps.values() for name, value in sweep.points.items()}
     with ThreadPoolExecutor(THREADS) as pool:  # the evaluator's loops release the GIL
-        measured = pool.map(lambda run: _measure_run(run, test), runs)
+        measured = pool.map(lambda runs: score_seed(runs, validation, counts, angle, metrics), seeds)
         results = [
-            Result(
-                name,
-                [next(measured) for _ in variant],
-                changes_from(runs[0], variant[0]),
-                weights_source(variant, found),
-                found.failed.get(name, {}),
-            )
-            for name, variant in found.variants.items()
+            Result(name, [next(measured) for _ in own], weights_source(found.variants[name], found), values.get(name))
+            for name, own in complete.items()
         ]
-    names = [source] if isinstance(source, str) else source
-    data = ", ".join(str(Path(*Path(name).parts[-2:])) for name in names)
-    return Comparison(found.name, results, data, test.truths[angle], count, cap, angle, angles, test.shown, notes)
+    variants = _variants(results, found, failed, {name: own[0][0] for name, own in complete.items()})
+    notes = [*found.notes, *_notes(found, variants, angles, len(counts))]
+    if validation.missing_images:
+        notes.append(f"No pictures are shown. {validation.missing_images}")
+    named = {name for variant in variants for name in variant.failed}
+    return Comparison(
+        name=found.name,
+        results=variants,
+        unfinished={name: own for name, own in failed.items() if name not in named},
+        data=validation.name,
+        ground_truth=validation.whole[angle],
+        counts=counts,
+        cap=validation.cap,
+        angle=angle,
+        angles=angles,
+        metrics=metrics,
+        margin=margin / 100,
+        scope=found.scope,
+        pictures=pictures and not validation.missing_images,
+        notes=notes,
+    )
 
 
-def _measure_run(run: Run, test: _Test) -> Measured:
-    figures: dict[Quantity, NDArray[np.float64]] = {}
-    for angle in sorted(test.truths, key=lambda angle: angle == test.angle):  # the main one last, to go on with
-        table, matches = _match(run, test.truths[angle], angle, test.protocol)
-        by_threshold = mean_over_classes(resample_ap(matches, test.image_counts))
-        figures[angle] = by_threshold.mean(axis=0)
-        stored = read_json(run.at(angle).results, dict, "a JSON object")
-        as_stored = replace(COCO, max_detections=stored.get("max_detections", COCO_CAP))
-        now = np.nanmean(trace_curves(match(matches.annotations, table, as_stored)).average_precision[:, 0])
-        if not abs(now - stored["AP"]) < AP_TOLERANCE:
-            raise UserError(
-                f"{run.at(angle).path} was scored on different data: its AP was {stored['AP']:.5f}, "
-                f"and on the validation data as it is now it is {now:.5f}"
-            )
-    figures["AP"] = figures[test.angle]
-    figures.update(zip(THRESHOLDS, by_threshold, strict=True))
-    figures["GIoU AP"] = mean_over_classes(
-        resample_ap(match(matches.annotations, table, test.protocol, "giou"), test.image_counts)
-    ).mean(axis=0)
-    errors, sigmas = edge_errors(matches, table)
-    within = shares_within(errors, sigmas) if errors.size else None
-    shown = _best_detections(table, matches.annotations, test.truths[test.angle], test.shown)
-    return Measured(run.seed, figures, _curves(run), within, shown)
+def _complete_seeds(found: Found) -> tuple[dict[str, list[list[Run]]], dict[str, dict[int, str]]]:
+    """Each variant's runs by seed and fold, for the seeds that have all folds; and why the other seeds are left out."""
+    folds = {run.fold for runs in found.variants.values() for run in runs}
+    if None in folds and len(folds) > 1:
+        raise UserError("runs with cross-validation and runs without it were scored on different data")
+    complete: dict[str, list[list[Run]]] = {}
+    failed = {name: dict(own) for name, own in found.failed.items() if own}
+    for name, runs in found.variants.items():
+        for seed, group in groupby(sorted(runs, key=lambda run: (run.seed, run.fold)), lambda run: run.seed):
+            if len(own := list(group)) == len(folds):
+                complete.setdefault(name, []).append(own)
+            else:
+                failed.setdefault(name, {}).setdefault(seed, f"only {len(own)} of its {len(folds)} folds have finished")
+    baseline = _owner(next(iter(found.variants)), found)
+    if not complete or _owner(next(iter(complete)), found) != baseline:
+        raise UserError(f"the baseline, {baseline!r}, has no seed whose folds have all finished")
+    return complete, failed
 
 
-def _match(run: Run, truth: Annotations, angle: float, protocol: Protocol) -> tuple[DetectionTable, Matches]:
-    try:
-        annotations = align_classes(truth, list(run.results["per_class"]))
-        table = read_detections(run.at(angle).detections, annotations)
-    except UserError as error:
-        raise UserError(f"{run.folder.path} was scored on different data, or its files have changed: {error}") from None
-    return table, match(annotations, table, protocol)
+def _owner(point: str, found: Found) -> str:
+    return next((name for name, sweep in found.sweeps.items() if point in sweep.points), point)
 
 
-def _best_detections(table: DetectionTable, own: Annotations, truth: Annotations, shown: list[int]) -> DetectionTable:
-    """As many as each image has objects, since soft-NMS makes one score threshold unfair. Classes are `truth`'s."""
-    classes = np.array([truth.classes.index(name) if name in truth.classes else -1 for name in own.classes])
-    table = replace(table, class_indices=classes[table.class_indices])
-    rows = []
-    for index in shown:
-        on_image = np.flatnonzero((table.image_indices == index) & (table.class_indices >= 0))
-        rows += on_image[np.argsort(-table.scores[on_image], kind="stable")][: len(truth.rows(index))].tolist()
-    return replace(table, **{name: column[rows] for name, column in vars(table).items() if column is not None})
+def _variants(
+    results: Sequence[Result], found: Found, failed: dict[str, dict[int, str]], first_runs: dict[str, Run]
+) -> list[Variant]:
+    """With the points of each sweep gathered under its name."""
+    by_name = {result.name: result for result in results}
+    variants: list[Variant] = []
+    for name in dict.fromkeys(_owner(point, found) for point in by_name):
+        sweep = found.sweeps.get(name)
+        names = list(sweep.points) if sweep else [name]
+        variant = at_its_best(name, [by_name[each] for each in names if each in by_name], sweep.key if sweep else None)
+        baseline = variants[0] if variants else variant
+        changes = changes_from(first_runs[baseline.best.name], first_runs[variant.best.name])
+        own = {each: failed[each] for each in [*names, variant.source] if each and each in failed}
+        variants.append(replace(variant, changes=changes, failed=own))
+    return variants
 
 
-def _curves(run: Run) -> dict[str, dict[int, float]]:
-    if not run.folder.metrics.exists():
-        return {}
-    rows = read_rows(run.folder.metrics)
-    return {key: {int(row["step"]): row[key] for row in rows if key in row} for key in YARDSTICKS}
-
-
-def _notes(found: Found, angles: Sequence[float], images: int) -> list[str]:
-    (baseline, seeds), *others = ((name, [run.seed for run in runs]) for name, runs in found.variants.items())
+def _notes(found: Found, variants: Sequence[Variant], angles: Sequence[float], images: int) -> list[str]:
+    baseline, *others = variants
     notes = [
-        f"{name} has the seeds {own} and {baseline} has {seeds}, so their runs are not paired."
-        for name, own in others
-        if own != seeds
+        f"{each.name} has the seeds {each.seeds} and {baseline.name} has {baseline.seeds}, so they are not paired."
+        for each in others
+        if each.seeds != baseline.seeds
     ]
+    for name, runs in found.variants.items():
+        if early := sorted({run.seed for run in runs if run.results.get("stopped_early")}):
+            notes.append(f"{name} stopped early with the seeds {early}, at a step chosen on the validation data.")
+    for each in variants:
+        values = [point.value for point in each.points]
+        numeric = len(values) > 1 and all(point.is_numeric for point in each.points)
+        if numeric and each.value in (min(values), max(values)):
+            notes.append(f"{each.name} is best at an end of its sweep, {as_text(each.value)}; try values beyond that.")
     if missing := sorted((found.angles or set()) - set(angles)):
         notes.append(f"Not all runs were tested at {', '.join(f'{each:g}°' for each in missing)}; that is left out.")
     if images < FEW_IMAGES:

@@ -5,13 +5,14 @@ from typing import Any
 
 from detlight.errors import UserError
 from detlight.runs.wandb_run import CONNECT_SECONDS, WandbSettings
-from detlight.studies.analysis.comparison import YARDSTICKS
+from detlight.studies.analysis.quantities import CURVES
 from detlight.studies.report.wandb_media import LINES, PREFIX
 
+TABLES = ("verdicts", "scores", "differences", "cost", "errors", "sizes", "classes")
 SECTIONS = {
-    "Yardsticks that all losses share": YARDSTICKS,
+    "Metrics that all losses share": CURVES,
     "AP by threshold": {f"val/AP{percent}": f"Validation AP{percent}" for percent in (50, 75, 90)},
-    "Speed": {"images_per_second": "Images a second", "data_wait": "Share of time spent waiting for data"},
+    "Speed": {"images_per_second": "Images per second", "data_wait": "Share of time spent waiting for data"},
     "Losses, each on a scale of its own": {"train/loss": "Training loss", "val/loss": "Validation loss"},
 }
 
@@ -23,7 +24,7 @@ def check_dashboard(settings: WandbSettings) -> None:
         raise UserError("--dashboard shows one W&B group, and these runs are in none; a study's runs are")
 
 
-def build_dashboard(settings: WandbSettings, entity: str) -> Any:
+def build_dashboard(settings: WandbSettings, entity: str, swept: bool = False) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as views
 
@@ -38,8 +39,9 @@ def build_dashboard(settings: WandbSettings, entity: str) -> Any:
             chart_strings={"title": title},
         )
 
-    tables = [panels.WeavePanelSummaryTable(table_name=PREFIX + name) for name in ("verdicts", "scores", "differences")]
-    content = {"Comparison": [*tables, *(chart(name, *line) for name, line in LINES.items())]}
+    tables = [panels.WeavePanelSummaryTable(table_name=PREFIX + name) for name in TABLES]
+    charts = [chart(name, *line) for name, line in LINES.items() if swept or name != "ap_by_value"]
+    content = {"Comparison": [*tables, *charts]}
     content |= {name: [curve(*entry) for entry in curves.items()] for name, curves in SECTIONS.items()}
     content["Classes and images"] = [
         panels.WeavePanelSummaryTable(table_name="val/per_class"),
@@ -56,7 +58,7 @@ def build_dashboard(settings: WandbSettings, entity: str) -> Any:
     )
 
 
-def save_dashboard(settings: WandbSettings) -> str:
+def save_dashboard(settings: WandbSettings, swept: bool) -> str:
     """Returns its address."""
     import wandb
 
@@ -64,6 +66,6 @@ def save_dashboard(settings: WandbSettings) -> str:
         if not wandb.login(prompt=False, verify=False):
             raise UserError("you are not logged in; run `wandb login`")
         entity = settings.entity or wandb.Api(timeout=CONNECT_SECONDS).default_entity
-        return build_dashboard(settings, str(entity)).save().url
+        return build_dashboard(settings, str(entity), swept).save().url
     except Exception as error:  # the package is in preview, and has no error class of its own
         raise UserError(f"the dashboard was not saved: {' '.join(str(error).split())}") from error
