@@ -21,6 +21,7 @@ from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.sources import read_data
 from detlight.errors import UserError
+from detlight.inference.switches import SWITCHES
 from detlight.metrics.recall import THRESHOLDS, proposal_recall
 from detlight.reports.tables import print_table
 from detlight.storage import Outputs, free_path
@@ -31,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("data", nargs="+", metavar="DATA")
     parser.add_argument("--images", metavar="DIR", help="the images, if they are not where the layout keeps them")
     parser.add_argument("--checkpoint", metavar="FILE", help="use this model's RPN")
+    parser.add_argument("--trust_code", **SWITCHES["trust_code"])
     parser.add_argument("--device", help="for the RPN: cpu, cuda, cuda:1 (default: a GPU if there is one)")
     parser.add_argument("--out", metavar="FILE", help="default: a new proposals*.npz in this folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     annotations = read_data(arguments.data, arguments.images)
     if arguments.checkpoint:
-        proposals = _from_rpn(annotations, arguments.checkpoint, arguments.device, arguments.max_proposals)
+        proposals = _from_rpn(annotations, arguments)
     else:
         proposals = cached_selective_search(annotations, settings)
     with outputs.writing():
@@ -88,12 +90,12 @@ def _holds_proposals(path: Path) -> bool:
         return {"version.npy", "images.npy", "boxes.npy", "offsets.npy"} == set(archive.namelist())
 
 
-def _from_rpn(annotations: Annotations, checkpoint: str, device: str | None, limit: int | None) -> Proposals:
+def _from_rpn(annotations: Annotations, arguments: argparse.Namespace) -> Proposals:
     from detlight.inference.datasets import propose_data_set
     from detlight.inference.predictor import load
 
-    predictor = load(checkpoint, device)
-    if limit and (rpn := predictor.detector.rpn) is not None:
+    predictor = load(arguments.checkpoint, arguments.device, trust_code=arguments.trust_code)
+    if (limit := arguments.max_proposals) and (rpn := predictor.detector.rpn) is not None:
         rpn.train_proposals = limit
         rpn.train_candidates = max(limit, rpn.train_candidates)
     return propose_data_set(predictor, annotations)

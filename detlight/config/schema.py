@@ -76,7 +76,7 @@ class Schema:
         known = {name: each for name, each in arguments_of(kind).items() if name not in context_of(base)}
         said = defaultdict(list)
         for name, value in given:
-            if name not in known and name != UNCHECKED:
+            if name not in known and not (name == UNCHECKED and self.trusted):  # it could hide a class
                 raise _unknown_key(name, known, key, supplied=name in arguments_of(kind))
             said[name].append(value)
         placed = [own for place, own in getattr(kind, "defaults_under", {}).items() if key.startswith(place)]

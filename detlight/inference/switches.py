@@ -5,14 +5,15 @@ from typing import Any
 
 SWITCHES: dict[str, dict[str, Any]] = {
     "nms": {"choices": ("hard", "linear", "gaussian"), "help": "suppress overlapping boxes, or decay their scores"},
-    "nms_iou": {"type": float, "metavar": "IOU", "help": "overlap above which hard and linear NMS act"},
+    "nms_iou": {"type": float, "metavar": "IOU", "help": "IoU above which hard and linear NMS act"},
     "nms_sigma": {"type": float, "metavar": "X", "help": "width of Gaussian soft-NMS"},
     "voting": {"action": argparse.BooleanOptionalAction, "help": "variance voting, for a model trained with KLLoss"},
     "voting_sigma": {"type": float, "metavar": "X", "help": "how fast a vote falls with overlap"},
-    "score_threshold": {"type": float, "metavar": "X", "help": "only boxes above this score are candidates"},
+    "score_threshold": {"type": float, "metavar": "X", "help": "only boxes above this score enter NMS"},
     "box_regression": {"action": argparse.BooleanOptionalAction, "help": "without it, proposals stay as they are"},
     "svd": {"type": int, "nargs": "+", "metavar": "RANK", "help": "compress each fully connected layer to a rank"},
     "device": {"help": "cpu, cuda, cuda:1 (default: a GPU if there is one)"},
+    "trust_code": {"action": "store_true", "help": "import the classes of your own that the checkpoint names"},
     "max_detections": {"type": int, "metavar": "N", "help": "for crowded images: replaces the cap of 100"},
 }
 

@@ -1,6 +1,7 @@
 """Catching a user's box loss that would train without complaint, and not do what its config says."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,13 @@ def _check(loss: BoxLoss, match: BoxMatch) -> None:
         raise UserError(f"{name} has no gradient, so it would teach nothing: compute it from `match` with torch")
     if for_variances is not None and not loss.needs_variance:
         raise UserError(f"{name} uses match.log_variances, which stay zero unless it sets needs_variance = True")
+    used = deepcopy(loss)
+    _values(used, match)
+    for buffer, start in zip(used.buffers(), loss.buffers(), strict=False):
+        buffer.data = start.clone()
+    if not torch.allclose(values, _values(used, match), rtol=0, atol=0, equal_nan=True):
+        reason = "which validation would change and a resumed run would lose"
+        raise UserError(f"{name} keeps a state, {reason}: store it with register_buffer, or use match.progress")
     if isinstance(weight := getattr(loss, "weight", None), int | float) and weight != 1 and not _hands_on(loss):
         heavier = deepcopy(loss)
         heavier.weight = weight + 1
@@ -48,9 +56,12 @@ def _trial(loss: BoxLoss) -> BoxMatch:
     references = targets + torch.tensor([[1.0, -2, 3, 1], [-6, 8, 4, 9], [25, 30, 40, 20]])
     deltas, log_variances = torch.full((3, 4), 0.1, requires_grad=True), torch.zeros(3, 4, requires_grad=True)
     boxes, target_deltas = coder.decode(deltas, references), coder.encode(targets, references)
-    labels = torch.ones(3, dtype=torch.int64)
-    common = {"valid": labels > 0, "labels": labels, "progress": torch.tensor(0.5)}
-    return BoxMatch(deltas, target_deltas, boxes, targets, log_variances, torch.zeros(3), references, **common)  # type: ignore[arg-type]
+    rest: dict[str, Any] = {
+        "labels": torch.tensor([1, 1, 1]),
+        "valid": torch.ones(3) > 0,
+        "progress": torch.tensor(0.5),
+    }
+    return BoxMatch(deltas, target_deltas, boxes, targets, log_variances, torch.zeros(3), references, **rest)
 
 
 def _values(loss: BoxLoss, match: BoxMatch) -> Tensor:

@@ -1,5 +1,7 @@
 """Losses on the distance between predicted and target deltas, summed over the four coordinates."""
 
+from typing import ClassVar
+
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
@@ -45,6 +47,8 @@ class KLLoss(SmoothL1Loss):
     """Smooth L1 divided by a predicted variance, which has its price (He et al., 2019). It can be negative."""
 
     needs_variance = True
+    # The RPN's deltas are a tenth of the head's, so their variance is small and the gradient ten times as large.
+    defaults_under: ClassVar = {"model.rpn": {"weight": 0.1}}
 
     def __init__(self, weight: float = 1.0, coder: CoderName = "corner", beta: float = 1.0) -> None:
         super().__init__(weight, coder, beta)

@@ -1,6 +1,7 @@
 """Losses on the overlap of the decoded box with its target."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from detlight.losses.base import BoxLoss, BoxMatch
 
 
 class _OverlapLoss(BoxLoss):
+    defaults_under: ClassVar = {"model.rpn": {"weight": 1.0}}  # as the GIoU authors have it
+
     def __init__(self, weight: float = 10.0) -> None:
         super().__init__(weight)
 
@@ -19,6 +22,13 @@ class IoULoss(_OverlapLoss):
 
     def forward(self, match: BoxMatch) -> Tensor:
         return self.weight * (1 - paired_iou(match.boxes, match.target_boxes))
+
+
+class LogIoULoss(_OverlapLoss):
+    """-ln IoU (Yu et al., 2016), which is mmdetection's IoU loss; has no gradient without overlap."""
+
+    def forward(self, match: BoxMatch) -> Tensor:
+        return -self.weight * paired_iou(match.boxes, match.target_boxes).clamp(min=1e-6).log()
 
 
 class GIoULoss(_OverlapLoss):

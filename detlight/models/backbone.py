@@ -1,18 +1,20 @@
 """Images to feature maps: a timm model, with or without a neck."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate, layer_norm
 
 from detlight.config.bounds import Count
 from detlight.config.build import build
 from detlight.config.classes import Choice
 from detlight.errors import UserError
-from detlight.models.necks import FeaturePyramid, Neck
+from detlight.models.necks import FeaturePyramid, Neck, SimpleFeaturePyramid
 from detlight.models.norms import freeze_norms
-from detlight.models.pretrained import create_model
+from detlight.models.pretrained import create_body, is_flat
 from detlight.models.tracing import PROBE_SHAPE, parameters_behind, probe
 
 
@@ -56,9 +58,13 @@ class Backbone(nn.Module):
         self.frozen_stride = 4 * bool(pretrained) if frozen_stride is None else frozen_stride
         self.frozen_norm = bool(pretrained) if frozen_norm is None else frozen_norm
 
-        self.body = _create_body(name, pretrained, strides, options)
+        self.body = create_body(name, pretrained, strides, options)
+        self.flat, self.channels_last = is_flat(self.body), getattr(self.body, "output_fmt", None) == "NHWC"
         reductions = self.body.feature_info.reduction()
-        outputs = _trace(self.body, name)
+        self.patch = self.token_stride = reductions[0]
+        if self.flat:  # patches of 14 pixels get stride 16, by shrinking the image
+            self.token_stride = reductions[0] = 2 ** round(math.log2(self.patch))
+        outputs = self._trace(reductions)
         frozen = [output for output, stride in zip(outputs, reductions, strict=True) if stride <= self.frozen_stride]
         trained = parameters_behind(outputs) - parameters_behind(frozen)
         for parameter in self.body.parameters():
@@ -66,14 +72,17 @@ class Backbone(nn.Module):
         if self.frozen_norm:
             freeze_norms(self.body)
 
-        self.picks = [reductions.index(stride) for stride in strides]
-        widths = [outputs[pick].shape[1] for pick in self.picks]
+        self.picks = [0] if self.flat else [reductions.index(stride) for stride in strides]
+        widths, picked = [outputs[pick].shape[1] for pick in self.picks], tuple(reductions[pick] for pick in self.picks)
         self.neck: Neck | None = None
-        self.channels, self.strides = widths[0], tuple(strides)
+        self.channels, self.strides = widths[0], picked
         if fpn_channels is not None:
-            context = {"channels": widths, "strides": strides, "width": fpn_channels, "output_strides": strides}
-            self.neck = build(Neck, neck or FeaturePyramid, "model.backbone.neck", **context)
+            neck = neck or (SimpleFeaturePyramid if self.flat else FeaturePyramid)
+            context = {"channels": widths, "strides": picked, "width": fpn_channels, "output_strides": strides}
+            self.neck = build(Neck, neck, "model.backbone.neck", **context)
             self.channels, self.strides = self.neck.channels, tuple(self.neck.strides)
+        if not set(strides) <= set(self.strides) or any(stride & (stride - 1) for stride in strides):
+            raise UserError(f"model.backbone.strides: {name} with this neck cannot give the strides {list(strides)}")
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(self.body.pretrained_cfg[statistic]).view(3, 1, 1))
 
@@ -88,29 +97,28 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] normalised images -> a [B, self.channels, H / stride, W / stride] map for each stride."""
-        maps = self.body(images)
+        maps = self._body_maps(images)
         maps = [maps[pick] for pick in self.picks]
         return maps if self.neck is None else self.neck(maps)
 
+    def _body_maps(self, images: Tensor) -> list[Tensor]:
+        if self.patch != self.token_stride:
+            size = [side // self.token_stride * self.patch for side in images.shape[2:]]
+            images = interpolate(images, size, mode="bilinear")
+        maps = self.body(images)
+        if not (self.flat or self.channels_last):
+            return maps
+        # A transformer's tokens reach values in the hundreds before its final norm.
+        tokens = maps if self.channels_last else [level.permute(0, 2, 3, 1) for level in maps]
+        return [layer_norm(level, level.shape[-1:]).permute(0, 3, 1, 2) for level in tokens]
 
-def _create_body(name: str, pretrained: bool | str, strides: tuple[int, ...], options: Mapping[str, Any]) -> Any:
-    """The model up to the coarsest stride in use."""
-    with torch.device("meta"):
-        outline = create_model(name, False, features_only=True, **options)
-    available = [stage["reduction"] for stage in outline.feature_info.info]
-    if not set(strides) <= set(available):
-        raise UserError(f"model.backbone.strides: {name} has maps at strides {available}")
-    stages = tuple(range(available.index(strides[-1]) + 1))
-    return create_model(name, pretrained, features_only=True, out_indices=stages, **options)
-
-
-def _trace(body: Any, name: str) -> list[Tensor]:
-    refusal = UserError(f"model.backbone.name: {name} does not give [C, H, W] feature maps for images of any size")
-    try:
-        outputs = probe(body, body)
-    except (AssertionError, RuntimeError) as error:
-        raise refusal from error
-    for output, stride in zip(outputs, body.feature_info.reduction(), strict=True):
-        if output.shape[2:] != tuple(side // stride for side in PROBE_SHAPE):
-            raise refusal
-    return outputs
+    def _trace(self, strides: list[int]) -> list[Tensor]:
+        refusal = UserError(f"model.backbone.name: {self.name} does not give feature maps for images of any size")
+        try:
+            outputs = probe(self.body, self._body_maps)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise refusal from error
+        for output, stride in zip(outputs, strides, strict=True):
+            if output.shape[2:] != tuple(side // stride for side in PROBE_SHAPE):
+                raise refusal
+        return outputs

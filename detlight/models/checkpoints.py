@@ -3,13 +3,14 @@
 It names a user's class only if prediction needs that class, which is then imported only with `trust_code`.
 """
 
-import pickle
 import re
 import sys
+import zipfile
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from detlight.losses import BoxLoss, ClassLoss
 from detlight.models.assigners import Assigner
 from detlight.models.detector import Detector
 from detlight.models.samplers import Sampler
+from detlight.models.transfer import transfer_weights
 from detlight.storage import write_atomically
 
 VERSION = 2
@@ -61,16 +63,21 @@ def save(detector: Detector, path: str | Path, short_side: int = 800, long_side:
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """The file as it was stored, once its checksums are verified: torch alone would load a damaged file."""
     path = Path(path).expanduser()
     if not path.is_file():
         hint = f"; did you mean {path}/checkpoints/best.ckpt?" if (path / "checkpoints").is_dir() else ""
         raise UserError(f"there is no checkpoint file {path}{hint}")
+    with path.open("rb") as file:
+        try:
+            if entry := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"wrong checksum in {entry}")
+        except Exception as error:  # damage to the archive's index shows as errors of many types
+            raise UserError(f"{path} is damaged, cut short or not a checkpoint ({str(error)[:80]!r})") from error
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
-        raise UserError(
-            f"{path} is not a checkpoint, is damaged, or holds more than tensors and plain values"
-        ) from error
+    except (RuntimeError, UnpicklingError) as error:
+        raise UserError(f"{path} is not a checkpoint, or holds more than tensors and plain values") from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("detlight"), dict):
         raise UserError(f"{path} is not a detlight checkpoint; detlight.from_torchvision converts torchvision's")
     if (version := checkpoint["detlight"].get("version")) not in (1, VERSION):
@@ -95,46 +102,27 @@ def rebuild(description: Description, trust_code: bool = False, **postprocess: A
         detector = Detector(description["classes"], **config)
     unneeded = _training_only(detector)
     fresh = {name: value for name, value in detector.state_dict().items() if name.startswith(unneeded)}
-    detector.load_state_dict(fresh | description["weights"])
+    try:
+        detector.load_state_dict(fresh | description["weights"])
+    except RuntimeError as error:
+        reason = " ".join(str(error).split()[6:])[:200]
+        raise UserError(f"the checkpoint's weights do not fit its classes as they are today: {reason}") from None
     return detector.eval()
 
 
 def load_initial_weights(detector: Detector, path: str | Path) -> None:
-    """Start from a checkpoint. Layers that it lacks stay fresh, as do those whose outputs now mean something else."""
+    """Start from every layer of a checkpoint that fits and still means the same, and name the others."""
     source = _upgraded(read_checkpoint(path)["detlight"])
-    stale = _layers_with_another_meaning(source, describe(detector, ImageSize()))
-    own, weights = detector.state_dict(), source["weights"]
-    parts = tuple(f"{part}." for part in ("backbone", "rpn", "head") if source[part] and getattr(detector, part))
-
-    def carries_over(name: str) -> bool:
-        optional = ".log_variances." in name or ".regressor.loss." in name
-        return (
-            name.startswith(parts)
-            and not name.startswith(stale)
-            and (not optional or (name in own and name in weights))
+    weights, fresh, unused = transfer_weights(source, describe(detector, ImageSize()))
+    if not weights:
+        raise UserError(f"model.weights: {path} holds another architecture, of which no layer fits")
+    detector.load_state_dict(weights, strict=False)
+    if fresh:
+        print(
+            f"{path} has no weights that fit these layers, which stay as they are: {', '.join(fresh)}", file=sys.stderr
         )
-
-    names = sorted(filter(carries_over, own.keys() | weights.keys()))
-    for name in names:
-        if name not in own or name not in weights or own[name].shape != weights[name].shape:
-            raise UserError(f"model.weights: {path} holds another architecture, which differs at {name}")
-    detector.load_state_dict({name: weights[name] for name in names}, strict=False)
-    if stale:
-        print(f"{path} has other classes or box coding, so these start afresh: {', '.join(stale)}", file=sys.stderr)
-
-
-def _layers_with_another_meaning(source: Description, own: Description) -> tuple[str, ...]:
-    stale = set()
-    if source["head"] and own["head"] and source["classes"] != own["classes"]:
-        stale |= {"head.classifier", "head.regressor"}
-    for name in ("rpn", "head"):
-        old, new = (
-            (part and (part["box_loss"]["coder"], part["coder_weights"], part.get("regressor")))
-            for part in (source[name], own[name])
-        )
-        if old and new and old != new:
-            stale.add(f"{name}.regressor")
-    return tuple(sorted(stale))
+    if unused:
+        print(f"{path} has layers that this model lacks: {', '.join(unused)}", file=sys.stderr)
 
 
 def upgrade_weights(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -161,6 +149,10 @@ def _upgraded(description: Description) -> Description:
 def _sections(detector: Detector) -> Description:
     """The config, with stock parts in the place of those that only training uses."""
     config = deepcopy(detector.config)
+    for name, kind in detector.part_classes().items():
+        if kind is not detector.configured.get(name) and not _is_training_only(detector.get_submodule(name)):
+            advice = "give it to Detector(...) instead, so that a checkpoint can name it"
+            raise UserError(f"the {kind.__name__} in detector.{name} was put there afterwards: {advice}")
     backbone = config["backbone"]
     backbone |= {key: getattr(detector.backbone, key) for key in backbone.keys() & {"frozen_stride", "frozen_norm"}}
     if "pretrained" in backbone:

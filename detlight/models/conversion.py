@@ -109,7 +109,9 @@ def _copy_body(model: Any, detector: Detector) -> None:
     body.load_state_dict({**body.state_dict(), **model.backbone.body.state_dict()})
     for name, norm in body.named_modules():
         if isinstance(norm, FrozenNorm | nn.BatchNorm2d) and norm.running_var is not None:
-            norm.running_var += model.backbone.body.get_submodule(name).eps - norm.eps  # the COCO weights use eps 0
+            # The COCO weights use eps 0. Moved into the variance instead, our eps would swallow variances of 1e-13.
+            variance, their_eps = norm.running_var.double(), model.backbone.body.get_submodule(name).eps
+            norm.weight.mul_(((variance + norm.eps) / (variance + their_eps)).sqrt())
     detector.backbone.mean.copy_(torch.tensor(model.transform.image_mean).view(3, 1, 1))
     detector.backbone.std.copy_(torch.tensor(model.transform.image_std).view(3, 1, 1))
 

@@ -9,13 +9,18 @@ from detlight.config.build import build
 from detlight.config.classes import Choice
 from detlight.config.schema import Schema
 from detlight.errors import UserError
+from detlight.losses import ClassLoss
 from detlight.models.backbone import Backbone
 from detlight.models.heads import BoxHead, Head
+from detlight.models.necks import Neck
 from detlight.models.postprocess import NO_VARIANCES, Postprocessor
 from detlight.models.report import LossReport, masked_mean
 from detlight.models.rpn import RPN
+from detlight.models.towers import Tower
 from detlight.ops import match_boxes
 from detlight.structures import Batch, Detections, RoIs
+
+PARTS = Backbone, Neck, RPN, Head, Tower, ClassLoss, Postprocessor
 
 
 class Detector(nn.Module):
@@ -59,7 +64,13 @@ class Detector(nn.Module):
             raise UserError("model.head.features: warp needs model.rpn: null and a single model.backbone.strides")
         if self.postprocess.voting and isinstance(self.head, BoxHead) and self.head.regressor.log_variances is None:
             raise UserError(NO_VARIANCES)
+        self.configured = self.part_classes()
         self.to(memory_format=torch.channels_last)
+
+    def part_classes(self) -> dict[str, type]:
+        """The class of each part that prediction may depend on, whether or not it takes short cuts."""
+        parts = {name: type(part) for name, part in self.named_modules() if isinstance(part, PARTS)}
+        return {name: vars(kind).get("short_cut_of", kind) for name, kind in parts.items()}
 
     @property
     def device(self) -> torch.device:

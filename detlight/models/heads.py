@@ -15,7 +15,7 @@ from detlight.models.backbone import Backbone
 from detlight.models.pooling import Pooler, Warper
 from detlight.models.pretrained import copy_classifier_layers
 from detlight.models.regression import BoxRegressor, at_least_float32, box_metrics, output_layer
-from detlight.models.report import LossReport
+from detlight.models.report import LossReport, filled_rows
 from detlight.models.samplers import RandomSampler, Sampler
 from detlight.models.targets import Targets, assign, sample, targets_of
 from detlight.models.towers import ConvFCTower, Tower
@@ -68,6 +68,8 @@ class BoxHead(Head):
         assigner: Decides which proposals are objects and which are background.
         sampler: Draws the samples from those.
     """
+
+    gradient_scale = 1.0  # of what flows back into the features
 
     def __init__(
         self,
@@ -134,29 +136,30 @@ class BoxHead(Head):
         return targets_of(take(rois.boxes, indices), assignment, batch)
 
     def embed(self, features: list[Tensor], rois: RoIs) -> Embedding:
-        for_classes, for_boxes = self.tower(self.pooler(features, rois))
+        maps = self.pooler(features, rois)
+        if self.gradient_scale != 1 and maps.requires_grad:
+            maps = maps.detach().lerp(maps, self.gradient_scale)
+        for_classes, for_boxes = self.tower(maps)
         return for_classes.unflatten(0, rois.valid.shape), for_boxes.unflatten(0, rois.valid.shape)
 
     def add_roi_losses(
         self, report: LossReport, embedding: Embedding, targets: Targets, batch: Batch
     ) -> BoxMatch | None:
-        valid = targets.rois.valid
-        logits = at_least_float32(self.classifier(embedding[0])).flatten(0, 1)
-        classes = ClassMatch(
-            logits,
-            targets.ious.flatten(),
-            valid=valid.flatten(),
-            labels=targets.labels.flatten(),
-            progress=report.progress,
-        )
+        valid = targets.rois.valid.flatten()
+        rows, columns = filled_rows(valid), (self.classifier(embedding[0]), targets.ious, targets.labels)
+        logits, ious, labels = (column.flatten(0, 1).index_select(0, rows) for column in columns)
+        classes = ClassMatch(at_least_float32(logits), ious, valid=valid, labels=labels, progress=report.progress)
         report.add_loss("head_class", self.class_loss, classes, valid)
         if self.uses_ridge:
             return None
-        which = (targets.labels - 1).clamp(0, 0 if self.class_agnostic else None)
-        match = self.regressor.match(embedding[1], which, targets, batch.angles, report.progress)
+        match = self.regressor.match(embedding[1], self.box_numbers(targets), targets, batch.angles, report.progress)
         report.add_loss("head_box", self.regressor.loss, match, valid)
         report.metrics.update(box_metrics(match))
         return match
+
+    def box_numbers(self, targets: Targets) -> Tensor:
+        """[B, S]: which of an RoI's predicted boxes is trained."""
+        return (targets.labels - 1).clamp(0, 0 if self.class_agnostic else None)
 
     def decode(self, embedding: Embedding, rois: RoIs) -> Candidates:
         logits = self.classifier(embedding[0]).float()

@@ -1,13 +1,46 @@
 """Getting models and their ImageNet weights from timm."""
 
+import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from timm.models import build_model_with_cfg
 from torch import nn
 
 from detlight.errors import UserError, did_you_mean
+
+# Arguments of timm's loader, not of a model. Some name files or addresses, which a checkpoint must not be able to do.
+RESERVED = {"features_only", "out_indices", "feature_cls", "in_chans", "device", "pruned"}.union(
+    *(inspect.signature(function).parameters for function in (timm.create_model, build_model_with_cfg))
+)
+# A transformer with one of these attributes takes images of any size, if it is given the option.
+ANY_SIZE = {"dynamic_img_size": {"dynamic_img_size": True}, "dynamic_mask": {"strict_img_size": False}}
+
+
+def create_body(name: str, pretrained: bool | str, strides: tuple[int, ...], options: Mapping[str, Any]) -> Any:
+    """The model up to the coarsest of `strides`. A plain vision transformer gives only its last map."""
+    if reserved := sorted(RESERVED & options.keys()):
+        raise UserError(f"model.backbone.options.{reserved[0]} cannot be set: options are the model's own arguments")
+    with torch.device("meta"):
+        outline = create_model(name, False, features_only=True, out_indices=(0,), **options)
+    for attribute, option in ANY_SIZE.items():
+        if any(hasattr(module, attribute) for module in outline.modules()):
+            options = {**option, **options}
+    available = [stage["reduction"] for stage in outline.feature_info.info]
+    if is_flat(outline):
+        return create_model(name, pretrained, features_only=True, out_indices=(len(available) - 1,), **options)
+    if not set(strides) <= set(available):
+        raise UserError(f"model.backbone.strides: {name} has maps at strides {available}")
+    stages = tuple(range(available.index(strides[-1]) + 1))
+    return create_model(name, pretrained, features_only=True, out_indices=stages, **options)
+
+
+def is_flat(body: Any) -> bool:
+    """Whether all its blocks work at one stride, as in a plain vision transformer."""
+    return len({stage["reduction"] for stage in body.feature_info.info}) == 1
 
 
 def create_model(name: str, pretrained: bool | str, /, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from detlight.coders import CODERS
 from detlight.errors import UserError
 from detlight.geometry import paired_iou
 from detlight.losses import BoxLoss, BoxMatch
-from detlight.models.report import masked_mean
+from detlight.models.report import filled_rows, masked_mean
 from detlight.models.targets import Targets
 from detlight.structures import PADDING_BOX
 
@@ -48,27 +48,28 @@ class BoxRegressor(nn.Module):
 
     def match(self, features: Tensor, which: Tensor, targets: Targets, angles: Tensor, progress: Tensor) -> BoxMatch:
         """Pair box number `which` of each of [B, S] samples with its target. The positives are the real rows."""
-        positive = targets.labels > 0
+        positive = targets.labels.flatten() > 0
+        rows, some = filled_rows(positive), positive.any()
 
-        def blanked(rows: Tensor, blank: Tensor | float) -> Tensor:
-            return torch.where(positive[..., None], rows, blank).flatten(0, 1)
+        def filled(values: Tensor, blank: Tensor | float) -> Tensor:
+            return values.flatten(0, 1).index_select(0, rows).where(some, blank)  # harmless if there is no positive
 
         def chosen(offsets: Tensor) -> Tensor:
-            return blanked(offsets.gather(2, which[..., None, None].expand(-1, -1, 1, 4)).squeeze(2), 0.0)
+            return filled(offsets.gather(2, which[..., None, None].expand(-1, -1, 1, 4)).squeeze(2), 0.0)
 
         offsets = self(features)
         deltas = chosen(offsets.deltas)
-        references, boxes = blanked(targets.rois.boxes, self.padding_box), blanked(targets.boxes, self.padding_box)
+        references, boxes = filled(targets.rois.boxes, self.padding_box), filled(targets.boxes, self.padding_box)
         return BoxMatch(
             deltas=deltas,
             target_deltas=self.coder.encode(boxes, references),
             boxes=self.coder.decode(deltas, references),
             target_boxes=boxes,
             log_variances=torch.zeros_like(deltas) if offsets.log_variances is None else chosen(offsets.log_variances),
-            angles=angles[:, None].expand_as(positive).flatten(),
+            angles=angles[rows // which.shape[1]],
             references=references,
-            valid=positive.flatten(),
-            labels=targets.labels.flatten(),
+            valid=positive,
+            labels=filled(targets.labels, 1),
             progress=progress,
         )
 

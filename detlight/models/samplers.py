@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from detlight.config.bounds import Count
+from detlight.geometry import EPSILON
 from detlight.models.assigners import Assignment
 
 _LOW_32_BITS = 0xFFFFFFFF
@@ -41,6 +43,28 @@ class RandomSampler(Sampler):
     def priorities(self, assignment: Assignment, keys: Tensor) -> Tensor:
         """[B, N] integers from 0 to 2**32 - 1, given random ones. The highest are drawn."""
         return keys
+
+
+class IoUBalancedSampler(RandomSampler):
+    """Draws equally many negatives from each range of IoU, and so more hard ones (Pang et al., 2019).
+
+    Args:
+        bins: The number of equal ranges, from the lowest IoU of the image's negatives to the highest.
+    """
+
+    def __init__(self, bins: Count = 3) -> None:
+        super().__init__()
+        self.bins = bins
+
+    def priorities(self, assignment: Assignment, keys: Tensor) -> Tensor:
+        iou, negative = assignment.iou, assignment.negative
+        lowest, highest = iou.where(negative, 1).amin(1, keepdim=True), iou.where(negative, 0).amax(1, keepdim=True)
+        bins = ((iou - lowest) / (highest - lowest).clamp(min=EPSILON) * self.bins).clamp(0, self.bins - 1).long()
+        # The bins take turns, each giving its negatives in random order, until it has none left.
+        order = keys.argsort(1)
+        members = bins.where(negative, -1).gather(1, order)[..., None] == torch.arange(self.bins, device=keys.device)
+        turns = torch.zeros_like(keys).scatter(1, order, (members.cumsum(1) * members).sum(-1))
+        return torch.where(negative, _LOW_32_BITS - self.bins * turns + bins, keys)
 
 
 def random_keys(seeds: Tensor, count: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from detlight.models.assigners import Assigner, Assignment
+from detlight.models.report import call_guarded
 from detlight.models.samplers import Sampler
 from detlight.structures import Batch, RoIs, take
 
@@ -18,7 +19,7 @@ class Targets(NamedTuple):
 
 
 def assign(assigner: Assigner, rois: RoIs, levels: Sequence[int], batch: Batch) -> Assignment:
-    index, iou, positive, negative = assigner(*rois, levels, batch)
+    index, iou, positive, negative = call_guarded(assigner, batch.objects, *rois, levels, batch)
     return Assignment(index, iou, positive & rois.valid, negative & rois.valid & ~positive)
 
 
@@ -26,7 +27,7 @@ def sample(
     sampler: Sampler, assignment: Assignment, count: int, fraction: float, seeds: Tensor
 ) -> tuple[Tensor, Assignment]:
     """The [B, S] indices of the samples, and their part of the assignment."""
-    indices, valid, positive = sampler(assignment, count, fraction, seeds)
+    indices, valid, positive = call_guarded(sampler, assignment.positive, assignment, count, fraction, seeds)
     index, iou = assignment.index.gather(1, indices), assignment.iou.gather(1, indices)
     return indices, Assignment(index, iou, positive & valid, valid & ~positive)
 

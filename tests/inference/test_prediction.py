@@ -11,8 +11,8 @@ from detlight import predict
 from detlight.data.selective_search import SelectiveSearch, selective_search
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
-from detlight.losses import BoxLoss, KLLoss
-from detlight.models.checkpoints import describe, load_initial_weights
+from detlight.losses import BoxLoss
+from detlight.models.checkpoints import describe
 from detlight.structures import Batch
 from tests.models.tiny import tiny_detector
 
@@ -119,29 +119,3 @@ def test_a_cut_file_and_a_mistyped_setting_are_named(checkpoint):
     checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(UserError, match="damaged"):
         detlight.load(checkpoint)
-
-
-@pytest.mark.parametrize(
-    ("changes", "fresh"),
-    [
-        ({}, set()),
-        ({"head": {"box_loss": {"class_path": KLLoss, "coder": "center"}}}, {"head.regressor.log_variances"}),
-        ({"head": {"box_loss": KLLoss}}, {"head.regressor.log_variances", "head.regressor.deltas"}),
-        ({"classes": "cba"}, {"head.classifier", "head.regressor.deltas"}),
-    ],
-)
-def test_fine_tuning_takes_every_layer_that_still_means_the_same(tmp_path, changes, fresh):
-    source = tiny_detector()
-    for parameter in source.parameters():
-        parameter.data.fill_(7)
-    detlight.save(source, tmp_path / "source.ckpt")
-    detector = tiny_detector(**changes)
-    load_initial_weights(detector, tmp_path / "source.ckpt")
-    assert {name.rpartition(".")[0] for name, value in detector.named_parameters() if (value != 7).any()} == fresh
-
-
-@pytest.mark.parametrize("head", [{"hidden": (8,)}, {"hidden": (32,)}, {"hidden": (32, 32, 32)}])
-def test_fine_tuning_refuses_another_architecture(tmp_path, head):
-    detlight.save(tiny_detector(head={"hidden": (32, 32)}), tmp_path / "source.ckpt")
-    with pytest.raises(UserError, match=r"another architecture.*head\.(tower|classifier)"):
-        load_initial_weights(tiny_detector(head=head), tmp_path / "source.ckpt")

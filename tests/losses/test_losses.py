@@ -12,6 +12,9 @@ from detlight.losses import (
     BoxLoss,
     BoxMatch,
     CIoULoss,
+    ClassMatch,
+    CrossEntropyLoss,
+    FocalLoss,
     KLLoss,
     RotationUncertaintyLoss,
     SmoothL1Loss,
@@ -57,6 +60,7 @@ FORMULAS = {
     "SmoothL1Loss": 9 * 0.05**2 / 2 + (0.5 - 1 / 18) + (2 - 1 / 18),
     "KLLoss": KL,
     "IoULoss": 10 * (1 - IOU),
+    "LogIoULoss": -10 * math.log(IOU),
     "GIoULoss": 10 * (1 - IOU + 3 / 12),
     "DIoULoss": 10 * (1 - IOU + DISTANCE),
     "CIoULoss": 10 * (1 - IOU + DISTANCE + ASPECT**2 / (1 - IOU + ASPECT)),
@@ -188,3 +192,30 @@ def test_mistakes_in_a_loss_are_named():
         tiny_detector(head={"box_loss": Reduced}).loss(Batch.from_lists(*random_lists()))
     with pytest.raises(UserError, match="same `coder`"):
         SumLoss([KLLoss(), SmoothL1Loss()])
+
+
+@pytest.mark.parametrize(("name", "weight"), [(name, 1) for name in PLAIN if "IoU" in name] + [("KLLoss", 0.1)])
+def test_the_plain_line_has_the_weight_for_its_place_and_the_config_shows_it(name, weight):
+    nested = {"class_path": "RotationUncertaintyLoss", "loss": {"class_path": "SumLoss", "losses": [name]}}
+    detector = tiny_detector(rpn={"box_loss": name}, head={"box_loss": name})
+    assert detector.config["rpn"]["box_loss"]["weight"] == detector.rpn.regressor.loss.weight == weight
+    assert detector.config["head"]["box_loss"]["weight"] == detector.head.regressor.loss.weight == 10 * weight
+    assert build(BoxLoss, nested, "model.rpn.box_loss").loss.losses[0].weight == weight
+    assert build(BoxLoss, {"class_path": name, "weight": 10 * weight}, "model.rpn.box_loss").weight == 10 * weight
+
+
+@pytest.mark.parametrize(("gamma", "alpha"), [(2.0, None), (0.5, 0.25)])
+def test_focal_loss_of_one_class_is_torchvision_s(gamma, alpha):
+    torch.manual_seed(0)
+    logits, labels = (3 * torch.randn(50, 2, dtype=torch.float64)).requires_grad_(), torch.randint(2, (50,))
+    ours = FocalLoss(gamma=gamma, alpha=alpha)(ClassMatch(logits, torch.ones(50), labels=labels))
+    peer = ops.sigmoid_focal_loss(logits[:, 1] - logits[:, 0], labels.double(), alpha or -1, gamma)
+    torch.testing.assert_close(*[(value, torch.autograd.grad(value.sum(), logits)) for value in (ours, peer)])
+
+
+def test_class_losses_equal_their_formulas_and_stay_finite_when_certain():
+    logits = torch.tensor([[0.0, math.log(2), math.log(5)], [0, 0, 200], [200, 0, 0]], requires_grad=True)
+    match, entropy = ClassMatch(logits, torch.ones(3), labels=torch.tensor([1, 2, 2])), -math.log(2 / 8)
+    assert CrossEntropyLoss(3)(match).tolist() == pytest.approx([3 * entropy, 0, 600])
+    assert FocalLoss(3)(match).tolist() == pytest.approx([3 * 0.75**2 * entropy, 0, 600])
+    assert torch.autograd.grad(FocalLoss(gamma=0.5)(match).sum(), logits)[0].isfinite().all()

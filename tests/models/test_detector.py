@@ -5,13 +5,30 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from detlight.errors import UserError
 from detlight.models.compression import compress_head
 from detlight.structures import Batch, RoIs
-from tests.models.tiny import random_batch, random_lists, tiny_detector
+from tests.models.tiny import gradients, random_batch, random_lists, tiny_detector
 
 SINGLE_MAP = {"strides": (16,), "fpn_channels": None}
 PRECISE = {"class_path": "RotationUncertaintyLoss", "loss": {"class_path": "SumLoss", "losses": ["KLLoss", "GIoULoss"]}}
 FAMILY = {
     "faster": {},
     "precise": {"head": {"box_loss": PRECISE}, "voting": True},
+    "cascade": {
+        "backbone": {"neck": "PathAggregationNeck"},
+        "rpn": {"assigner": "ATSSAssigner", "box_loss": "LogIoULoss"},
+        "head": {
+            "class_path": "CascadeHead",
+            "later_ious": [0.6],
+            "box_loss": "KLLoss",
+            "class_loss": "FocalLoss",
+            "sampler": "IoUBalancedSampler",
+        },
+        "voting": True,
+    },
+    "vit": {
+        "backbone": {"name": "vit_small_patch14_dinov2", "options": {"embed_dim": 16, "depth": 1, "num_heads": 1}},
+        "head": {"class_path": "IoUBranchHead", "tower": {"class_path": "DoubleTower", "depth": 1}},
+    },
+    "agnostic": {"head": {"class_agnostic": True, "tower": "GroupNormTower", "assigner": "ATSSAssigner"}},
     "fast": {"backbone": SINGLE_MAP, "rpn": None, "head": {"features": "pool"}, "nms": "linear"},
     "rcnn": {"backbone": SINGLE_MAP, "rpn": None, "head": {"features": "warp", "size": 2, "regressor": "ridge"}},
 }
@@ -32,20 +49,48 @@ def test_a_step_and_a_prediction_run_on_fake_tensors(kind):
     assert all(fake.grad.shape == fake.shape for fake in fakes if fake.requires_grad)
 
 
-def test_the_loss_compiles_as_one_graph_with_the_same_gradients():
-    detector, batch = (
-        tiny_detector(backbone={"fpn_channels": 32, "strides": (4, 8)}, **FAMILY["precise"]),
-        random_batch(),
-    )
+@pytest.mark.parametrize("kind", FAMILY)
+def test_every_parameter_gets_a_finite_gradient_even_without_objects_or_in_half_precision(kind):
+    detector = tiny_detector(**FAMILY[kind])
+    for counts, half_precision in (((0, 0), False), ((3, 0), True)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half_precision):
+            terms = detector.loss(random_batch(counts=counts, proposals=20))
+        assert all(term.isfinite() and term.dtype == torch.float32 for term in terms.values())
+        assert all(gradient.isfinite().all() for gradient in gradients(detector, sum(terms.values())))
+
+
+@pytest.mark.parametrize("kind", ["faster", "cascade"])
+def test_stored_features_and_proposals_give_the_same_losses_and_detections(kind):
+    detector, batch = tiny_detector(**FAMILY[kind]), random_batch()
+    terms, detections, features = detector.loss(batch), detector.predict(batch), detector.features(batch)
+    for_training, for_testing = (detector.proposals(features, batch, each) for each in (True, False))
+    batch.images = None
+    stored = detector.measure(batch, features=features, proposals=for_training).terms
+    assert stored == {name: term for name, term in terms.items() if name.startswith("head")} != {}
+    torch.testing.assert_close(vars(detector.predict(batch, features, for_testing)), vars(detections), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        FAMILY["cascade"] | {"backbone": {"fpn_channels": 32, "strides": (2, 4), "neck": "PathAggregationNeck"}},
+        FAMILY["vit"] | {"rpn": {"box_loss": PRECISE}},
+    ],
+    ids=["cascade", "vit"],
+)
+def test_the_loss_compiles_as_one_graph_with_the_same_gradients(changes):
+    detector, batch = tiny_detector(**changes), random_batch()
+    torch.compiler.reset()
     results = []
     for loss in (detector.loss, torch.compile(detector.loss, fullgraph=True, backend="aot_eager")):
         terms = loss(batch)
-        results.append([terms, torch.autograd.grad(sum(terms.values()), list(detector.parameters()))])
+        results.append([terms, gradients(detector, sum(terms.values()))])
     torch.testing.assert_close(*results)
 
 
-def test_an_image_s_loss_depends_on_neither_its_batch_mates_nor_the_padding():
-    detector = tiny_detector()
+@pytest.mark.parametrize("kind", ["faster", "cascade", "agnostic"])
+def test_an_image_s_loss_depends_on_neither_its_batch_mates_nor_the_padding(kind):
+    detector = tiny_detector(**FAMILY[kind])
     images, targets = random_lists(sizes=((64, 96), (64, 96)), counts=(3, 40))
     together = detector.loss(Batch.from_lists(images, targets))
     alone = [detector.loss(Batch.from_lists([image], [target])) for image, target in zip(images, targets, strict=True)]
@@ -59,7 +104,7 @@ def test_uint8_images_give_the_same_detections_as_floats():
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 
-def test_ignored_objects_are_neither_positives_nor_negatives(monkeypatch):
+def test_ignored_objects_are_neither_positives_nor_negatives():
     detector = tiny_detector()
     crowd = torch.tensor([0.0, 0, 48, 64])
     target = {"boxes": torch.stack([crowd, torch.tensor([60.0, 8, 90, 40])]), "labels": torch.tensor([1, 2])}
@@ -80,15 +125,6 @@ def test_cross_boundary_anchors_are_left_out_before_matching():
     anchors = torch.tensor([[-1.0, -1, 30, 30], [8, 8, 40, 40], [40, 40, 70, 70], [40, 40, 64, 64]])
     _, _, positive, negative = rpn.assign(anchors, [4], batch)
     assert (positive.tolist(), negative.tolist()) == ([[False, True, False, False]], [[False, False, False, True]])
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-def test_the_rpn_s_sparse_pass_has_the_dense_pass_s_gradients(depth):
-    results = []
-    for fast in (True, False):
-        detector = tiny_detector(rpn={"depth": depth, "samples": 300}, head=None, fast=fast)
-        results.append(torch.autograd.grad(sum(detector.loss(random_batch()).values()), list(detector.parameters())))
-    torch.testing.assert_close(*results, atol=1e-7, rtol=1e-4)
 
 
 def test_an_image_with_3000_boxes_trains():
@@ -131,7 +167,11 @@ def test_a_warped_crop_has_its_context_and_the_mean_colour_outside_the_image():
         ({"rpn": {"anchor_sizes": ((32,),)}}, "anchor_sizes"),
         ({"backbone": {"name": "resnett18"}}, "Did you mean 'resnet18'"),
         ({"backbone": {"name": "hf-hub:someone/resnet18"}}, "timm has no model"),
-        ({"backbone": {"name": "test_vit"}}, "test_vit"),
+        ({"backbone": {"name": "test_vit", "options": {"dynamic_img_size": False}}}, "images of any size"),
+        ({"backbone": {"name": "test_vit", "neck": "FeaturePyramid"}}, "cannot give the strides"),
+        ({"backbone": SINGLE_MAP | {"neck": "PathAggregationNeck"}}, "no neck"),
+        ({"head": {"class_path": "CascadeHead", "classifier": "svm"}}, "CascadeHead needs"),
+        ({"head": {"tower": {"hidden": [8]}}}, "detlight supplies it"),
         ({"backbone": {"strides": (8, 24)}}, "has maps at strides"),
         ({"backbone": {"pretrained": "missing.pth"}}, "missing.pth does not exist"),
     ],

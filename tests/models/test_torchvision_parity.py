@@ -11,8 +11,10 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import detlight
 from detlight.errors import UserError
+from detlight.models import Detector
+from detlight.models.checkpoints import load_initial_weights
 from detlight.structures import Batch
-from tests.models.tiny import random_lists
+from tests.models.tiny import imagenet_model, random_lists
 
 SIZES = ((160, 215), (200, 160))  # torchvision leaves a short side of 160 as it is
 OPTIONS = {"num_classes": 4, "min_size": 160, "rpn_post_nms_top_n_test": 60, "rpn_post_nms_top_n_train": 100}
@@ -25,7 +27,7 @@ TERMS = {
 
 
 def peer_model(name):
-    """Random weights, with norm statistics that fit them and heads that give varied answers."""
+    """Heads that give varied answers, on ImageNet's ResNet-50 or on random weights with norm statistics that fit."""
     torch.manual_seed(0)
     if name == "v2":
         model = fasterrcnn_resnet50_fpn_v2(weights=None, weights_backbone=None, **OPTIONS)
@@ -34,13 +36,17 @@ def peer_model(name):
         model = FasterRCNN(backbone, **OPTIONS)
 
     def fit_statistics(norm, inputs):
-        norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 0.1)
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)))
         norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
         norm.weight.uniform_(0.2, 0.8), norm.bias.normal_(std=0.2)
-        norm.eps = 0.0 if name == "resnet50" else norm.eps  # as in torchvision's COCO weights
 
     norms = [module for module in model.modules() if isinstance(module, FrozenBatchNorm2d | nn.BatchNorm2d)]
-    hooks = [norm.register_forward_pre_hook(fit_statistics) for norm in norms]
+    hooks = [norm.register_forward_pre_hook(fit_statistics) for norm in norms if name != "resnet50"]
+    if name == "resnet50":  # as in torchvision's COCO weights: eps 0, with variances down to 1e-16
+        weights = imagenet_model("resnet50.tv_in1k", num_classes=0).state_dict()
+        model.backbone.body.load_state_dict(weights)
+        for norm in norms:
+            norm.eps = 0.0
     with torch.no_grad():
         model.eval()(random_lists(SIZES)[0])  # on other images, logits would saturate and tie
         model.roi_heads.box_predictor.cls_score.weight *= 8
@@ -54,10 +60,30 @@ def peer_model(name):
 @torch.no_grad()
 def test_same_detections(name):
     peer = peer_model(name)
-    images, _ = random_lists(SIZES)
-    found = detlight.from_torchvision(peer).predict(Batch.from_lists(images)).to_lists()
-    for ours, expected in zip(found, peer(images), strict=True):
+    assert_same_detections(detlight.from_torchvision(peer), peer(random_lists(SIZES)[0]))
+
+
+@torch.no_grad()
+def test_real_weights_with_eps_0_survive_a_checkpoint(tmp_path):
+    peer = peer_model("resnet50")
+    expected, plain = peer(random_lists(SIZES)[0]), detlight.from_torchvision(peer, fast=False)
+    assert_same_detections(plain, expected)
+    detlight.save(plain, tmp_path / "converted.ckpt")
+    assert_same_detections(detlight.load(tmp_path / "converted.ckpt", "cpu").detector, expected)
+    started = Detector(plain.classes, **plain.config).eval()
+    load_initial_weights(started, tmp_path / "converted.ckpt")
+    assert_same_detections(started, expected)
+
+
+def assert_same_detections(detector, theirs):
+    found = detector.predict(Batch.from_lists(random_lists(SIZES)[0])).to_lists()
+    for ours, expected in zip(found, theirs, strict=True):
         assert len(expected["scores"]) > 20
+        # Scores that tie within rounding may come in either order.
+        partners = (expected["boxes"][:, None] - ours["boxes"]).abs().amax(-1).argmin(1)
+        assert sorted(partners.tolist()) == list(range(len(ours["scores"])))
+        assert (ours["scores"] - expected["scores"]).abs().max() < 1e-4
+        ours = {key: values[partners] for key, values in ours.items()}
         assert torch.equal(ours["labels"], expected["labels"])
         assert (ours["boxes"] - expected["boxes"]).abs().max() < 0.01
         assert (ours["scores"] - expected["scores"]).abs().max() < 1e-4
@@ -83,18 +109,15 @@ class Replay:
 
 
 @pytest.mark.parametrize(("name", "counts"), [("resnet18", (5, 0)), ("resnet50", (4, 7))])
-def test_same_losses_and_gradients(name, counts, monkeypatch):
-    # Rounding flips a few ReLUs, which would hide any error below some percent: both models get a smooth one.
-    for owner in (torch.Tensor, torch.nn.functional):
-        for relu in ("relu", "relu_"):
-            monkeypatch.setattr(owner, relu, lambda x, inplace=False: torch.nn.functional.silu(x))
-    peer = peer_model(name).train()
-    detector = detlight.from_torchvision(peer)
+def test_same_losses_and_gradients(name, counts):
+    peer = peer_model(name).train().double()  # in float32, rounding flips a few ReLUs, which would hide small errors
+    detector = detlight.from_torchvision(peer).double()
     images, targets = random_lists(SIZES, counts)
+    images = [image.double() for image in images]
     # The RPNs share our draw of anchors. The heads have fewer proposals than their quota, and so both take them all.
     peer.rpn.fg_bg_sampler, sampler = Replay(detector.rpn.sampler), peer.rpn.fg_bg_sampler
     ours = detector.loss(Batch.from_lists(images, targets))
-    expected = peer(images, targets)
+    expected = peer(images, [target | {"boxes": target["boxes"].double()} for target in targets])
     assert {term: ours[term].item() for term in TERMS} == pytest.approx(
         {term: expected[other].item() for term, other in TERMS.items()}, rel=1e-4
     )
@@ -105,7 +128,7 @@ def test_same_losses_and_gradients(name, counts, monkeypatch):
     gradients = deepcopy(peer)  # converting a model whose weights are the gradients puts those into our layout
     for copy, parameter in zip(gradients.parameters(), peer.parameters(), strict=True):
         copy.data = copy.data if parameter.grad is None else parameter.grad
-    converted = dict(detlight.from_torchvision(gradients).named_parameters())
+    converted = dict(detlight.from_torchvision(gradients, fast=False).named_parameters())
     trained = {key: value for key, value in detector.named_parameters() if value.requires_grad}
     assert len(trained) == sum(parameter.requires_grad for parameter in peer.parameters())
     for key, parameter in trained.items():

@@ -1,5 +1,7 @@
 """Small detectors and batches for tests."""
 
+import pytest
+import timm
 import torch
 
 from detlight.models import Detector
@@ -38,3 +40,16 @@ def random_lists(sizes=((64, 90), (80, 70)), counts=(3, 2), proposals=0):
 
 def random_batch(**options):
     return Batch.from_lists(*random_lists(**options))
+
+
+def imagenet_model(name, **options):
+    """With timm's real weights, which are downloaded once."""
+    try:
+        return timm.create_model(name, pretrained=True, **options).eval()
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
+def gradients(detector, total):
+    """Fails if a trainable parameter gets none, as DDP would."""
+    return torch.autograd.grad(total, [parameter for parameter in detector.parameters() if parameter.requires_grad])

@@ -38,6 +38,13 @@ def test_equals_torch_for_any_shape_and_layout(batch, rows, depth, columns, left
     assert torch.equal(matmul.bmm(left, right, onto=product), 2 * (left @ right))
 
 
+def test_real_numbers_of_very_different_sizes_lose_only_rounding():
+    torch.manual_seed(0)
+    left, right = (torch.randn(shape) * (4 * torch.randn(shape)).exp() for shape in ((2, 70, 900), (2, 900, 40)))
+    errors = matmul.bmm(left, right) - left.double() @ right.double()
+    assert (errors.abs() / (left.abs() @ right.abs())).max() < 3e-6
+
+
 def test_a_row_does_not_depend_on_the_others_or_on_threads():
     left, right = torch.randn(1, 200, 700), torch.randn(1, 700, 50)
     alone, threads = matmul.bmm(left[:, 150:151], right), torch.get_num_threads()

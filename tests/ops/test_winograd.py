@@ -27,6 +27,14 @@ def test_equals_direct_convolution_in_float64(shape, density, layout):
         assert relative_error(ours.grad, reference.grad) < 3e-6
 
 
+def test_large_offsets_and_uneven_channels_as_after_a_relu():
+    torch.manual_seed(0)
+    x = (torch.randn(1, 64, 30, 30) + 3).relu() * (3 * torch.randn(64, 1, 1)).exp()
+    weight = torch.randn(32, 64, 3, 3) * (3 * torch.randn(32, 1, 1, 1)).exp()
+    errors = winograd_conv2d(x, weight, None) - conv2d(x.double(), weight.double(), padding=1)
+    assert (errors.abs() / conv2d(x, weight.abs(), padding=1)).max() < 2e-5
+
+
 @pytest.mark.parametrize("trained", [(True, False), (False, True), (True, True)])
 def test_passes_opcheck(trained):
     x, weight = torch.randn(1, 3, 5, 6, requires_grad=trained[0]), torch.randn(2, 3, 3, 3, requires_grad=trained[1])

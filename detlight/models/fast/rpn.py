@@ -16,6 +16,8 @@ from detlight.ops import pyramid_roi_align
 
 
 class _SparseRPN(RPN):
+    short_cut_of = RPN
+
     def hidden_at(self, features: list[Tensor], cells: Tensor) -> Tensor:
         if not (is_unchanged(self, _SparseRPN) and is_unchanged(self.convs, nn.Sequential) and _are_local(self.convs)):
             return super().hidden_at(features, cells)

@@ -1,0 +1,83 @@
+"""The short cuts change no result, and never bypass what a user has changed."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from detlight.models import RPN
+from detlight.models.fast import accelerate
+from tests.models.tiny import gradients, random_batch, tiny_detector
+
+
+class GlobalRPN(RPN):
+    def forward(self, level):
+        return super().forward(level - level.mean((2, 3), keepdim=True))
+
+
+def with_norm_statistics(**changes):
+    detector = tiny_detector(**changes, head=None, fast=False)
+    for name, buffer in detector.backbone.body.named_buffers():
+        if name.endswith(("weight", "running_var")):
+            buffer.uniform_(0.3, 2)
+        elif name.endswith(("bias", "running_mean")):
+            buffer.normal_(std=0.1)
+    return detector
+
+
+def step(detector):
+    torch.manual_seed(0)
+    total = sum(detector.loss(random_batch()).values())
+    return total, gradients(detector, total)
+
+
+@pytest.mark.parametrize("rpn", [{"depth": 1}, {"depth": 2}, {"class_path": GlobalRPN}])
+def test_the_fast_model_has_the_plain_one_s_loss_and_gradients(rpn):
+    plain, fast = (with_norm_statistics(rpn=rpn | {"samples": 300}).double() for _ in range(2))
+    torch.testing.assert_close(step(accelerate(accelerate(fast))), step(plain), atol=1e-12, rtol=1e-9)
+    assert list(fast.state_dict()) == list(plain.state_dict())
+
+
+def test_the_rpn_s_loss_skips_the_dense_pass():
+    flops = []
+    for fast in (False, True):
+        detector = tiny_detector(rpn={"samples": 4}, head=None, fast=fast)
+        features = [torch.randn(2, 16, side, side) for side in (12, 6)]
+        with FlopCounterMode(display=False) as counter:
+            detector.measure(random_batch(), features=features)
+        flops.append(counter.get_total_flops())
+    assert flops[1] < flops[0] / 20
+
+
+CHANGES = {
+    "activation": lambda d: setattr(d.rpn.convs, "relu0", nn.Softmax(dim=2)),
+    "dilation": lambda d: vars(d.rpn.convs[0]).update(dilation=(2, 2), padding=(2, 2)),
+    "hook": lambda d: d.rpn.convs[0].register_forward_hook(lambda _, inputs, output: output.flip(2)),
+    "forward": lambda d: setattr(d.rpn, "forward", lambda level: d.rpn.convs(level.flip(3))),
+    "norm": lambda d: setattr(d.backbone.body.layer1[0], "bn1", nn.Identity()),
+    "convolution": lambda d: setattr(d.backbone.body.layer1[0], "conv1", nn.Identity()),
+    "hook before a norm": lambda d: d.backbone.body.bn1.register_forward_pre_hook(lambda _, inputs: inputs[0].abs()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_changed_layer_is_used_whether_it_came_before_the_short_cuts_or_after(change):
+    plain, before, after = (with_norm_statistics().double() for _ in range(3))
+    unchanged = step(plain)[0]
+    for detector in (plain, before, accelerate(after)):
+        change(detector)
+    assert step(plain)[0] != unchanged
+    torch.testing.assert_close([step(accelerate(before)), step(after)], [step(plain)] * 2, atol=1e-12, rtol=1e-9)
+
+
+def test_torch_counts_all_flops_of_the_plain_model():
+    detector = tiny_detector({"fpn_channels": 32, "strides": (4, 8)}, fast=False).eval()
+    products = []
+    for layer in detector.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_hook(
+                lambda layer, _, output: products.append(output.numel() * layer.weight[0].numel())
+            )
+    with FlopCounterMode(display=False) as counter:
+        detector.predict(random_batch())
+    assert counter.get_total_flops() == 2 * sum(products) > 0
