@@ -36,8 +36,8 @@ class CenterCoder(Coder):
     """Shift of the centre, and logarithm of the change in size (Girshick et al., 2014)."""
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
-        shift = (box_centers(boxes) - box_centers(references)) / _sides(references)
-        growth = torch.log(_sides(boxes) / _sides(references))
+        sides = _sides(references)
+        shift, growth = (box_centers(boxes) - box_centers(references)) / sides, torch.log(_sides(boxes) / sides)
         return torch.cat([self.position_weight * shift, self.size_weight * growth], dim=-1)
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:

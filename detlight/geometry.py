@@ -25,7 +25,8 @@ def box_centers(boxes: Array) -> Array:
 
 
 def boxes_around(centers: Array, sizes: Array) -> Array:
-    return _library(centers).concatenate([centers - 0.5 * sizes, centers + 0.5 * sizes], axis=-1)
+    half = 0.5 * sizes
+    return _library(centers).concatenate([centers - half, centers + half], axis=-1)
 
 
 def box_areas(boxes: Tensor) -> Tensor:

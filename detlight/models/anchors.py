@@ -27,8 +27,9 @@ class Anchors(nn.Module):
         """For each level, [height * width * A, 4] anchors in that order."""
         anchors = []
         for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True):
-            ys = torch.arange(height, device=shapes.device) * (image_shape[0] // height)
-            xs = torch.arange(width, device=shapes.device) * (image_shape[1] // width)
+            y_step, x_step = image_shape[0] // height, image_shape[1] // width
+            ys = torch.arange(0, height * y_step, y_step, dtype=shapes.dtype, device=shapes.device)
+            xs = torch.arange(0, width * x_step, x_step, dtype=shapes.dtype, device=shapes.device)
             y, x = torch.meshgrid(ys, xs, indexing="ij")
-            anchors.append((torch.stack([x, y, x, y], dim=-1)[:, :, None].float() + shapes).flatten(0, 2))
+            anchors.append((torch.stack([x, y, x, y], dim=-1)[:, :, None] + shapes).flatten(0, 2))
         return anchors

@@ -46,10 +46,12 @@ class IoUAssigner(Assigner):
         self.background_floor, self.keeps_best = background_floor, keeps_best
 
     def forward(self, boxes: Tensor, valid: Tensor, levels: Sequence[int], batch: Batch) -> Assignment:
-        # An empty box is no object's best one.
-        iou, index, is_best, cover = match_boxes(boxes * valid[..., None], batch.boxes, batch.objects, batch.ignored)
-        positive = iou >= self.positive_iou
-        negative = (torch.maximum(iou, cover) < self.negative_iou) & (iou >= self.background_floor)
+        if self.keeps_best:
+            boxes = boxes * valid[..., None]  # an empty box is no object's best one
+        iou, index, is_best, cover = match_boxes(boxes, batch.boxes, batch.objects, batch.ignored)
+        positive, negative = iou >= self.positive_iou, torch.maximum(iou, cover) < self.negative_iou
+        if self.background_floor:
+            negative &= iou >= self.background_floor
         return Assignment(index, iou, positive | is_best if self.keeps_best else positive, negative)
 
 

@@ -19,9 +19,10 @@ class LossReport:
     counts: dict[str, Tensor] = field(default_factory=dict)  # the number of samples that each term is a mean over
     metrics: dict[str, Tensor] = field(default_factory=dict)  # logged, but not trained on
 
-    def add(self, name: str, values: Tensor, valid: Tensor) -> None:
-        """Add the mean of `values` over the `valid` rows as a term."""
-        self.terms[name], self.counts[name] = masked_mean(values, valid), valid.sum()
+    def add(self, name: str, values: Tensor, valid: Tensor, samples: Tensor | None = None) -> None:
+        """Add a term: the sum of the `valid` rows of `values`, divided by their number or by that of the `samples`."""
+        self.counts[name] = (valid if samples is None else samples).sum()
+        self.terms[name] = torch.where(valid, values, 0).sum() / self.counts[name].clamp(min=1)
 
     def add_loss(self, name: str, loss: nn.Module, match: Match, samples: Tensor) -> None:
         """Add the sum of `loss` over the real rows of `match`, divided by the number of `samples` (a mask)."""
@@ -30,7 +31,7 @@ class LossReport:
         if values.shape != match.valid.shape:
             kind, shape = type(loss).__name__, list(values.shape)
             raise UserError(f"{kind} must return one value per row, shape {list(match.valid.shape)}, not {shape}")
-        self.add(name, torch.where(match.valid, values, 0), samples.flatten())
+        self.add(name, values, match.valid, samples)
         for key, value in match.logged.items():
             self.metrics[f"{name}_{key}"] = value.where(match.valid.any(), torch.nan)  # which no average counts
 
@@ -53,9 +54,9 @@ def filled_rows(valid: Tensor) -> Tensor:
     rows, seen = torch.arange(len(valid), device=valid.device), valid.cumsum(0)
     real = seen[-1]
     repeated = (rows - seen) * real // (len(valid) - real).clamp(min=1)
-    return torch.where(valid, rows, torch.searchsorted(seen, repeated, right=True).clamp(max=len(valid) - 1))
+    return torch.where(valid, rows, torch.searchsorted(seen[:-1], repeated, right=True))
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """Zero, and still in the graph, if no row is valid."""
+    """Zero if no row is valid."""
     return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)

@@ -4,7 +4,8 @@ The RPN's loss reads a few hundred of some 200,000 anchors. Computing just those
 backward pass, for almost no work.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ def _are_local(layers: nn.Sequential) -> bool:
 def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:
     """The square of features around each cell, and which of its places lie inside the map."""
     images = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
-    level, y, x, height, width = _locate(cells.flatten(), (feature.shape[-2:] for feature in features))
+    level, y, x, height, width = _locate(cells.flatten(), [feature.shape[-2:] for feature in features])
     rois = torch.stack([images, x - radius, y - radius, x + radius + 1, y + radius + 1], dim=1).float()
     # With one sample per bin and one bin per cell, RoIAlign copies cells exactly, from all levels in one call.
     windows = pyramid_roi_align(features, rois, level, [1.0] * len(features), 2 * radius + 1, 1, True)
@@ -56,13 +57,14 @@ def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor
     return windows, rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def _locate(cells: Tensor, shapes: Iterable[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _locate(cells: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each cell's level, row and column, and that level's height and width."""
-    level = first = heights = widths = torch.zeros_like(cells)
-    start = 0
-    for number, (height, width) in enumerate(shapes):
+    level = first = torch.zeros_like(cells)
+    heights, widths, start = level + shapes[0][0], level + shapes[0][1], 0
+    for number, (finer, (height, width)) in enumerate(pairwise(shapes), start=1):
+        start += finer[0] * finer[1]
         reached = cells >= start
         level, first = level.masked_fill(reached, number), first.masked_fill(reached, start)
         heights, widths = heights.masked_fill(reached, height), widths.masked_fill(reached, width)
-        start += height * width
-    return level, (cells - first) // widths, (cells - first) % widths, heights, widths
+    place = cells - first
+    return level, place // widths, place % widths, heights, widths
