@@ -91,6 +91,7 @@ class Predictor:
         return Prediction(names=[self.classes[label - 1] for label in found["labels"].tolist()], **found)
 
 
+@torch.inference_mode(False)  # finding the short cuts needs a graph
 def load(
     checkpoint: str | os.PathLike[str],
     device: str | torch.device | None = None,

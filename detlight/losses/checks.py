@@ -11,6 +11,7 @@ from detlight.errors import UserError
 from detlight.losses.base import BoxLoss, BoxMatch
 
 
+@torch.inference_mode(False)
 def check_box_losses(detector: nn.Module) -> None:
     """Try copies of each of the user's box losses on a few boxes, both close to their targets and far off."""
     device = next(detector.parameters()).device

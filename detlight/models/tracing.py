@@ -13,7 +13,7 @@ def probe(network: nn.Module, run: Callable[[Tensor], list[Tensor]]) -> list[Ten
     """`run` on a tiny image, with a graph. `network` is in evaluation mode meanwhile, so it stays as it is."""
     modes = {module: module.training for module in network.modules()}
     network.eval()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         outputs = run(next(network.parameters()).new_zeros(1, 3, *PROBE_SHAPE).requires_grad_())
     for module, training in modes.items():
         module.training = training

@@ -119,3 +119,10 @@ def test_a_cut_file_and_a_mistyped_setting_are_named(checkpoint):
     checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(UserError, match="damaged"):
         detlight.load(checkpoint)
+
+
+def test_loading_in_inference_mode_gives_the_same_boxes(checkpoint):
+    with torch.inference_mode():
+        inside = detlight.load(checkpoint)(PIXELS)
+        tiny_detector()
+    assert torch.equal(inside.boxes, detlight.load(checkpoint)(PIXELS).boxes)
