@@ -26,6 +26,7 @@ from detlight.data.sources import FORMS, validation_source
 from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
 from detlight.data.trainable import inspect_training_data
 from detlight.errors import UserError
+from detlight.inference.switches import SWITCHES
 from detlight.reports.contact_sheet import Picture, contact_sheet, is_contact_sheet
 from detlight.reports.drawing import save_image
 from detlight.reports.suspect_labels import print_suspects
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--val_images", metavar="DIR", help="the validation images, if they are elsewhere again")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="for anchors and augmentation")
     parser.add_argument("--checkpoint", metavar="FILE", help="rank the labels that this detector finds doubtful")
+    parser.add_argument("--trust_code", **SWITCHES["trust_code"])
     parser.add_argument("--out", default="runs/check", metavar="DIR", help="for the pictures (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     arguments = parser.parse_args(argv)
@@ -56,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.checkpoint:
         from detlight.inference.label_review import LabelReview  # torch takes seconds
 
-        review = LabelReview(arguments.checkpoint, Path(arguments.out).expanduser())
+        review = LabelReview(arguments.checkpoint, Path(arguments.out).expanduser(), arguments.trust_code)
     report = check(sources, config, Path(arguments.out).expanduser() / "contact_sheet.png")
     if arguments.checkpoint and not report["problems"]:
         report["suspects"] = review.run(sources)

@@ -70,6 +70,14 @@ def context_of(base: type) -> tuple[str, ...]:
     return getattr(base, "context", None) or FOREIGN_CONTEXT.get(path_of(base), ())
 
 
+def defaults_at(kind: type, key: str) -> dict[str, Any]:
+    """What `defaults_under` says for this place. A subclass that gives an argument another default keeps that."""
+    owner = next((each for each in kind.__mro__ if "defaults_under" in vars(each)), kind)
+    places = [own for place, own in getattr(owner, "defaults_under", {}).items() if key.startswith(place)]
+    now, before = ({name: each.default for name, each in arguments_of(which).items()} for which in (kind, owner))
+    return {name: value for own in places[::-1] for name, value in own.items() if now.get(name) == before.get(name)}
+
+
 def options_of(hint: Any) -> tuple[Any, ...]:
     """The members of a union."""
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)

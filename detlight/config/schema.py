@@ -14,7 +14,16 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from detlight.config.classes import REQUIRED, arguments_of, base_of, context_of, find_class, options_of, path_of
+from detlight.config.classes import (
+    REQUIRED,
+    arguments_of,
+    base_of,
+    context_of,
+    defaults_at,
+    find_class,
+    options_of,
+    path_of,
+)
 from detlight.config.files import Config, Flag, merge, tidy
 from detlight.errors import UserError, did_you_mean
 
@@ -79,12 +88,12 @@ class Schema:
             if name not in known and not (name == UNCHECKED and self.trusted):  # it could hide a class
                 raise _unknown_key(name, known, key, supplied=name in arguments_of(kind))
             said[name].append(value)
-        placed = [own for place, own in getattr(kind, "defaults_under", {}).items() if key.startswith(place)]
+        placed = defaults_at(kind, key)
         resolved: Config = {} if kind is base else {"class_path": path_of(kind)}
         if resolved and kind is usual:
             self.defaults[f"{key}.class_path"] = resolved["class_path"]
         for name, (hint, fallback) in known.items():
-            fallback = next((own[name] for own in placed if name in own), fallback)
+            fallback = placed.get(name, fallback)
             # A default that no file could hold, such as a function, is left to the class.
             if name in said or fallback is REQUIRED or _is_data(fallback) or _is_part(fallback, hint):
                 resolved[name] = self.resolve(hint, said.get(name, []), f"{key}.{name}".lstrip("."), fallback)

@@ -19,11 +19,11 @@ from detlight.storage import Outputs
 class LabelReview:
     """Make it before any other work: it refuses a checkpoint or a folder that cannot be used."""
 
-    def __init__(self, checkpoint: str, out: Path) -> None:
+    def __init__(self, checkpoint: str, out: Path, trust_code: bool = False) -> None:
         self.outputs = Outputs(out / "suspects", "check", [checkpoint])
         self.outputs.check(self.outputs.folder / name for kind in KINDS for name in picture_names(kind))
         with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
-            self.predictor = load(checkpoint)
+            self.predictor = load(checkpoint, trust_code=trust_code)
 
     def run(self, sources: Config) -> list[dict[str, Any]]:
         """One ranking of the `train` and `val` data in `sources`, which has the keys of a config's `data` section."""

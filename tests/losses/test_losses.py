@@ -219,3 +219,12 @@ def test_class_losses_equal_their_formulas_and_stay_finite_when_certain():
     assert CrossEntropyLoss(3)(match).tolist() == pytest.approx([3 * entropy, 0, 600])
     assert FocalLoss(3)(match).tolist() == pytest.approx([3 * 0.75**2 * entropy, 0, 600])
     assert torch.autograd.grad(FocalLoss(gamma=0.5)(match).sum(), logits)[0].isfinite().all()
+
+
+class OwnDefault(losses.GIoULoss):
+    def __init__(self, weight: float = 5.0):
+        super().__init__(weight)
+
+
+def test_a_subclass_s_own_default_weight_holds_in_the_rpn_too():
+    assert build(BoxLoss, OwnDefault, "model.rpn.box_loss").weight == 5
