@@ -138,6 +138,7 @@ def test_latex_escapes_names_and_sets_figures_as_maths():
     assert r"{[}a\_b{]} \textbackslash{}input\{x\} -{}- \$\& $\lambda$ & \textbf{$-$0.1 $\pm$ 0.2} " in text
     assert r"b & $-$0.3 " in text
     assert r"{50\%}" in text
+    assert "textbf" not in latex(Table("T", ["variant", "GFLOPs"], [["a", "1.0"], ["b", "1.0"], ["c", None]]), min)
 
 
 def test_a_bound_near_zero_keeps_its_sign():

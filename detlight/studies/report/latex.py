@@ -34,7 +34,7 @@ def latex(table: Table, best: Best | None = None) -> str:
     bold = {
         (place, cell)
         for place, (name, cells) in columns
-        if best and place >= table.labels and name != "seeds" and len(cells) > 1
+        if best and place >= table.labels and name != "seeds"
         for cell in _best_cells(cells, best)
     }
     return "\n".join(
@@ -45,9 +45,10 @@ def latex(table: Table, best: Best | None = None) -> str:
 
 
 def _best_cells(cells: Sequence[Cell], best: Best) -> list[Cell]:
-    """By the figure as it is printed, so that two which look the same are both bold."""
+    """By the figure as it is printed, so that two which look the same are both bold. If all do, none is."""
     figures = {cell: float(str(cell).split()[0]) for cell in cells if cell is not None}
-    return [cell for cell, figure in figures.items() if figure == best(figures.values())]
+    distinct = set(figures.values())
+    return [cell for cell, figure in figures.items() if len(distinct) > 1 and figure == best(distinct)]
 
 
 def _lengths(table: Table) -> list[int]:
@@ -90,7 +91,7 @@ def _float(table: Table, places: Sequence[int], bold: set[tuple[int, Cell]]) -> 
     size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if width > SMALL_WIDTH else r"\small"
     lines = [
         rf"\centering{size}",
-        rf"\caption[{_text(table.title.encode('ascii', 'ignore').decode())}]{{{_text(table.title)}}}",
+        rf"\caption[{_text(table.title.encode('ascii', 'ignore').decode())}]{{{_text(table.title)}}}\smallskip",
     ]
     lines += [rf"\begin{{tabular}}{{{kinds}}}", r"\toprule", line(table.header, True), r"\midrule"]
     lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}"]
