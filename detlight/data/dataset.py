@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
@@ -30,17 +30,18 @@ MIN_SIDE = 0.25  # pixels; a thinner box is the sliver that a crop left
 Example = tuple[Tensor, dict[str, Tensor]]
 
 
-class _Streams(NamedTuple):
-    """One for each kind of choice, so that an ablation of one leaves the others as they were."""
+class _Streams:
+    """A generator for each kind of choice, so that an ablation of one leaves the others as they were."""
 
-    scaling: Generator
-    flipping: Generator
-    rotating: Generator
-    transforming: Generator
-    transposing: Generator
-    mixing: Generator
-    placing: Generator
-    coloring: Generator
+    KINDS = ("scaling", "flipping", "rotating", "transforming", "transposing", "mixing", "placing", "coloring")
+
+    def __init__(self, entropy: list[int]) -> None:
+        self.entropy = entropy
+
+    def __getattr__(self, kind: str) -> Generator:
+        """Each is made on first use, since most samples need only two."""
+        seeds = np.random.SeedSequence(self.entropy, spawn_key=[self.KINDS.index(kind)])
+        return vars(self).setdefault(kind, np.random.default_rng(seeds))
 
 
 class DetectionDataset(Dataset[Example]):
@@ -92,12 +93,10 @@ class DetectionDataset(Dataset[Example]):
             self.is_in_worker = True
             tune_process()
         epoch, index = position
-        annotations, random = self.annotations, np.random.default_rng([self.seed, epoch, index, 1])
-        sampling_seed = random.integers(2**31)
+        annotations, (sampling_seed, streams) = self.annotations, self._draw(epoch, index)
         if augmentation := self.augmentation:
             if epoch + 0.5 > self.strong_epochs:
                 augmentation = replace(augmentation, scale_jitter=None, mosaic=None, color_jitter=None)
-            streams = _Streams(*random.spawn(len(_Streams._fields)))
             angle = draw_angle(self.rotation, streams.rotating) if self.rotation else 0.0
             sample = self._augmented(index, angle, augmentation, streams)
         else:
@@ -117,6 +116,15 @@ class DetectionDataset(Dataset[Example]):
         if self.proposals is not None:
             target["proposals"] = torch.from_numpy(sample.proposals).float()
         return torch.from_numpy(sample.image).permute(2, 0, 1), target
+
+    def seed_and_flips(self, epoch: int, index: int) -> tuple[int, tuple[bool, ...]]:
+        """All that is random about a sample whose only augmentation is flipping."""
+        seed, streams = self._draw(epoch, index)
+        return seed, tuple(_flips(self.augmentation, streams).tolist()) if self.augmentation else (False, False)
+
+    def _draw(self, epoch: int, index: int) -> tuple[int, _Streams]:
+        entropy = [self.seed, epoch, index, 1]
+        return int(np.random.default_rng(entropy).integers(2**31)), _Streams(entropy)
 
     def _load(self, index: int) -> Sample:
         rows = self.annotations.rows(index)
@@ -160,7 +168,7 @@ class DetectionDataset(Dataset[Example]):
             sample = replace(sample, shapes=self._shapes(sample, rotation))
         if self.transforms:
             sample = self.transforms(sample, streams.transforming, str(self.annotations.files[index]))
-        flips = streams.flipping.random(2) < [augmentation.horizontal_flip, augmentation.vertical_flip]
+        flips = _flips(augmentation, streams)
         if augmentation.right_angles:
             quarters = streams.transposing.integers(4)
             sample = sample.transposed() if quarters % 2 else sample
@@ -182,6 +190,10 @@ class DetectionDataset(Dataset[Example]):
         if rotation.expand and not (self.transforms and self.transforms.moves_pixels):
             return None  # nothing will be cut off
         return shapes.rectangles(sample.boxes) if rotation.labels == "largest" else shapes.ellipses(sample.boxes)
+
+
+def _flips(augmentation: Augmentation, streams: _Streams) -> np.ndarray:
+    return streams.flipping.random(2) < [augmentation.horizontal_flip, augmentation.vertical_flip]
 
 
 def collate(samples: Sequence[Example]) -> Batch:

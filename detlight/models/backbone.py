@@ -97,11 +97,15 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] normalised images -> a [B, self.channels, H / stride, W / stride] map for each stride."""
-        maps = self._body_maps(images)
-        maps = [maps[pick] for pick in self.picks]
+        maps = self.body_maps(images)
         return maps if self.neck is None else self.neck(maps)
 
-    def _body_maps(self, images: Tensor) -> list[Tensor]:
+    def body_maps(self, images: Tensor) -> list[Tensor]:
+        """What the neck takes."""
+        maps = self._all_maps(images)
+        return [maps[pick] for pick in self.picks]
+
+    def _all_maps(self, images: Tensor) -> list[Tensor]:
         if self.patch != self.token_stride:
             size = [side // self.token_stride * self.patch for side in images.shape[2:]]
             images = interpolate(images, size, mode="bilinear")
@@ -115,7 +119,7 @@ class Backbone(nn.Module):
     def _trace(self, strides: list[int]) -> list[Tensor]:
         refusal = UserError(f"model.backbone.name: {self.name} does not give feature maps for images of any size")
         try:
-            outputs = probe(self.body, self._body_maps)
+            outputs = probe(self.body, self._all_maps)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise refusal from error
         for output, stride in zip(outputs, strides, strict=True):

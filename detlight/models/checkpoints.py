@@ -110,8 +110,8 @@ def rebuild(description: Description, trust_code: bool = False, **postprocess: A
     return detector.eval()
 
 
-def load_initial_weights(detector: Detector, path: str | Path) -> None:
-    """Start from every layer of a checkpoint that fits and still means the same, and name the others."""
+def load_initial_weights(detector: Detector, path: str | Path) -> list[str]:
+    """Start from every layer of a checkpoint that fits and still means the same. Names and returns the others."""
     source = _upgraded(read_checkpoint(path)["detlight"])
     weights, fresh, unused = transfer_weights(source, describe(detector, ImageSize()))
     if not weights:
@@ -123,6 +123,7 @@ def load_initial_weights(detector: Detector, path: str | Path) -> None:
         )
     if unused:
         print(f"{path} has layers that this model lacks: {', '.join(unused)}", file=sys.stderr)
+    return fresh
 
 
 def upgrade_weights(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -78,9 +78,10 @@ def current_code() -> Iterator[None]:
 
 
 @cache
-def package_digest() -> str:
-    """Of detlight's own source."""
-    return digest(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+def package_digest(*packages: str) -> str:
+    """Of detlight's own source, or of some of its packages."""
+    folders = [Path(__file__).parents[1] / package for package in packages or [""]]
+    return digest(file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py")))
 
 
 def _watch(module: ModuleType) -> None:

@@ -15,8 +15,8 @@ from detlight.config.files import Config, flatten
 from detlight.runs.code import is_users
 from detlight.runs.identity import Identity
 
-# The defaults that have changed since. A run that had them keeps them.
-DEFAULTS = {"model.rpn.box_loss*.weight": (1.0, 10.0)}
+# The default weights of these losses in the RPN have changed since. A run that had them keeps them.
+RPN_WEIGHTS = {"KLLoss": 1.0} | dict.fromkeys(("IoULoss", "GIoULoss", "DIoULoss", "CIoULoss"), 10.0)
 # Fixed then, and chosen from the data now.
 CHOSEN = {
     "model.postprocess.max_detections": 100,
@@ -38,7 +38,15 @@ def upgrade(record: dict[str, Any], folder: Path, stage_names: list[str]) -> dic
         settings[key] = (
             [stages.get(each, each) for each in value] if isinstance(value, list) else stages.get(value, value)
         )
-    defaults = [key for key in settings for old in DEFAULTS if fnmatch(key, old) and settings[key] in DEFAULTS[old]]
+    weights = {
+        key: settings[key.replace(".weight", ".class_path")] for key in settings if fnmatch(key, "*.rpn.*.weight")
+    }
+    # A user's class may derive from any of them.
+    defaults = [
+        key
+        for key, path in weights.items()
+        if settings[key] in (RPN_WEIGHTS.values() if is_users(path) else [RPN_WEIGHTS.get(path.rpartition(".")[2])])
+    ]
     extensions = sorted(int(path.name.rpartition("-")[2]) for path in folder.glob("finished-at-step-*[0-9]"))
     return {
         "config": config,

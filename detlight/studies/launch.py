@@ -5,6 +5,7 @@ The processes are forked from a server that has imported torch and Lightning onc
 
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -14,13 +15,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import connection, forkserver
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from detlight.command import run
+from detlight.command import run, tune_process
 from detlight.errors import UserError
 from detlight.runs import signals
 from detlight.runs.folder import LOG, RunFolder
 from detlight.studies.plan import Study, Survey, Task
 
+MOST_JOBS = 8  # on a CPU, by default: each holds a model and its data
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -30,19 +33,20 @@ class Outcome:
     stopped: int  # the exit status if runs were cut short, or else 0
 
 
-def survey(study: Study) -> Survey:
+def call(function: str, study: Study, *arguments: Any) -> Any:
+    """Run `module:function` of this package in a fresh process."""
     _CONTEXT.set_forkserver_preload(["detlight.studies.survey", "wandb"])
     # A scheduler signals every process of a job. The server must outlive that, to report how its children ended.
     with signals.handled(signal.SIG_IGN):  # type: ignore[arg-type]
         forkserver.ensure_running()
     with ProcessPoolExecutor(1, _CONTEXT) as pool:
-        return pool.submit(_survey, study, _environment(study)).result()
+        return pool.submit(_call, function, arguments or (study,), _environment(study)).result()
 
 
 def gpu_shares(found: Survey, jobs: int | None) -> list[str | None]:
     """CUDA_VISIBLE_DEVICES for each job. By default there is a job for each GPU; more than that share them."""
     if not found.gpus:
-        return [None] * (jobs or 1)
+        return [None] * (jobs or (min(MOST_JOBS, len(os.sched_getaffinity(0))) if found.is_light else 1))
     if found.devices > found.gpus:
         raise UserError(f"trainer.devices is {found.devices}, and there are only {found.gpus} GPUs")
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found.gpus)))).split(",")
@@ -109,11 +113,10 @@ def _enter(environment: dict[str, str]) -> None:
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # for loaders
 
 
-def _survey(study: Study, environment: dict[str, str]) -> Survey:
-    from detlight.studies.survey import survey
-
+def _call(function: str, arguments: Sequence[Any], environment: dict[str, str]) -> Any:
     _enter(environment)
-    return survey(study)
+    tune_process()
+    return pkgutil.resolve_name(f"{__package__}.{function}")(*arguments)
 
 
 def _carry_out(task: Task, environment: dict[str, str], jobs: int) -> None:

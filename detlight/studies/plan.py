@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from detlight.config.files import Config, Flag, find_config, listed, parse_flags
 from detlight.errors import UserError, did_you_mean
 from detlight.runs.identity import Identity
 from detlight.storage import Outputs, write_json
+from detlight.studies import trunk
+from detlight.studies.trunk import Trunk, read_trunk
 from detlight.studies.variants import Variant, fit_keys, folder_name, read_variants
 
 VERSION = 2  # 1 lacks only keys that are optional
 MANIFEST, COMPARISON = "study.json", "comparison"
-FLAG_KEYS = ("seeds", "test_angles", "run_dir", "margin", "metrics")
-KEYS = ("base", "common", "variants", *FLAG_KEYS)
+FLAG_KEYS = ("seeds", "test_angles", "run_dir", "margin", "metrics", "folds")
+KEYS = ("base", "trunk", "common", "variants", *FLAG_KEYS)
 MAX_JOB_TYPE = 64  # W&B's limit
 
 
@@ -25,7 +28,8 @@ class Task:
     """One training, and all tests of its checkpoint."""
 
     variant: str
-    seed: int
+    seed: int | None  # None for the trunk
+    fold: tuple[int, int] | None  # which, and of how many
     layers: list[Config]
     folder: Path
     tests: dict[Path, Config]  # the folder and the switches of each test-time variant
@@ -35,17 +39,24 @@ class Task:
     chosen: dict[str, Config] = field(default_factory=dict)  # by stage, what `auto` comes to in this study
     identities: dict[str, Identity] = field(default_factory=dict)  # by stage
     done: bool = False
+    only_features: bool = False  # store the frozen features that it needs, and train nothing
 
     def __str__(self) -> str:
-        return f"{self.variant}, seed {self.seed}"
+        if self.only_features:
+            return "frozen features"
+        seed, fold = "" if self.seed is None else f", seed {self.seed}", f", fold {self.fold[0]}" if self.fold else ""
+        return f"{self.variant}{seed}{fold}"
 
 
 @dataclass(frozen=True)
 class Survey:
+    trunks: list[Task]
     tasks: list[Task]
     auto: Config  # for the manifest: the values that the runs agree on, and a digest of what they were chosen from
     devices: int  # the most that one run uses
     gpus: int
+    scope: str | None = None  # what the verdicts cover
+    is_light: bool = False  # the runs train only on stored features, which is fastest with a core each
 
 
 @dataclass(frozen=True)
@@ -53,8 +64,10 @@ class Study:
     file: Path
     folder: Path
     base: list[Config]
+    trunk: Trunk | None
     variants: list[Variant]  # the first is the baseline
     seeds: list[int]
+    folds: list[tuple[int, int] | None]
     angles: list[float]  # without 0, at which every run is tested
     reporting: Config  # the margin and the metrics, if the file gives them
     import_paths: list[str]  # where a user's classes may lie
@@ -62,17 +75,22 @@ class Study:
     def tasks(self) -> list[Task]:
         """Seed by seed, so that a study that is cut short still has pairs to compare."""
         trained = [variant for variant in self.variants if variant.source == variant.name]
-        return [self._task(variant, seed) for seed in self.seeds for variant in trained]
+        return [self._task(variant, seed, fold) for seed in self.seeds for fold in self.folds for variant in trained]
 
-    def _task(self, variant: Variant, seed: int) -> Task:
-        folder = self.folder / run_path(variant.name, seed)
-        names = {"job_type": variant.name[:MAX_JOB_TYPE], "name": f"{variant.name}, seed {seed}"}
-        layers = [*self.base, *variant.layers]
-        group = next(filter(None, (_group_in(layer) for layer in reversed(layers))), self.folder.name)
-        layers.append({"seed_everything": seed, "run_dir": str(folder), "wandb": names | {"group": group}})
+    def trunk_tasks(self) -> list[Task]:
+        if self.trunk is None or self.trunk.checkpoint:
+            return []
+        folders = {fold: self.trunk.folder(self.folder, fold and fold[0]) for fold in self.folds}
+        layers = [*self.base, *self.trunk.layers]
+        return [_named(Task(trunk.NAME, None, fold, layers, folders[fold], {}, []), self.folder) for fold in self.folds]
+
+    def _task(self, variant: Variant, seed: int, fold: tuple[int, int] | None) -> Task:
+        start = [self.trunk.start(self.folder, fold and fold[0])] if self.trunk else []
+        layers = [*self.base, *start, *variant.layers, {"seed_everything": seed}]
         derived = [other for other in self.variants if other.source == variant.name != other.name]
-        tests = {self.folder / run_path(other.name, seed): other.switches for other in derived}
-        return Task(variant.name, seed, layers, folder, tests, self.angles)
+        tests = {self.folder / run_path(other.name, seed, fold): other.switches for other in derived}
+        folder = self.folder / run_path(variant.name, seed, fold)
+        return _named(Task(variant.name, seed, fold, layers, folder, tests, self.angles), self.folder)
 
     def guard(self) -> Outputs:
         outputs = Outputs(self.folder, "study", [self.file], lambda _: bool(read_manifest(self.folder)), "--run_dir")
@@ -80,7 +98,8 @@ class Study:
 
     def write_manifest(self, survey: Survey) -> None:
         """Tell `compare` the names, their order and where the runs lie."""
-        variants = {each.name: [str(run_path(each.name, seed)) for seed in self.seeds] for each in self.variants}
+        places = list(product(self.seeds, self.folds))
+        variants = {each.name: [str(run_path(each.name, *place)) for place in places] for each in self.variants}
         sweeps: Config = {}
         for each in (variant for variant in self.variants if variant.point):
             values = list(each.point.values())
@@ -88,7 +107,7 @@ class Study:
             sweep["points"][each.name] = values if len(values) > 1 else values[0]
         content = {"version": VERSION, "variants": variants, "test_angles": self.angles, "sweeps": sweeps}
         with self.guard().writing():
-            write_json(self.folder / MANIFEST, content | self.reporting | {"auto": survey.auto})
+            write_json(self.folder / MANIFEST, content | self.reporting | {"scope": survey.scope, "auto": survey.auto})
 
 
 def read_manifest(folder: Path) -> Config:
@@ -103,8 +122,8 @@ def read_manifest(folder: Path) -> Config:
     return manifest
 
 
-def run_path(variant: str, seed: int) -> Path:
-    return Path(folder_name(variant), f"seed-{seed}")
+def run_path(variant: str, seed: int, fold: tuple[int, int] | None = None) -> Path:
+    return Path(folder_name(variant), f"seed-{seed}" + (f"-fold-{fold[0]}" if fold else ""))
 
 
 def angle_folder(run: Path, degrees: float) -> Path:
@@ -120,25 +139,39 @@ def read_study(file: str | Path, flags: Sequence[str] = ()) -> Study:
     for key in given.keys() - KEYS:
         hint = did_you_mean(str(key), KEYS) or " Keys for every run go under `common`."
         raise UserError(f"{path}: a study has no key {key!r}.{hint}")
-    shared = [fit_keys(given.get("common"), "common")]
+    shared, of_trunk = [fit_keys(given.get("common"), "common")], [given.get("trunk")]
     for key, value in parse_flags(flags):
         if key in FLAG_KEYS:
             given[key] = value.text if key == "run_dir" and isinstance(value, Flag) else tidy(value)
+        elif key.partition(".")[0] == "trunk":
+            of_trunk.append({key.removeprefix("trunk."): value} if "." in key else value)
         else:
             shared.append(fit_keys({key: value}, f"--{key}"))
     if not given.get("base"):
         raise UserError(f"{path}: `base` must name the config that the variants change")
     bases = [find_config(str(name), path.parent) for name in listed(given["base"])]
+    variants = read_variants(given.get("variants"), shared)
+    if of_trunk[-1] is not None and trunk.NAME in (folder_name(variant.name).casefold() for variant in variants):
+        raise UserError("variants: `trunk` names the study's trunk; give the variant another name")
     return Study(
         file=path,
         folder=Path(str(given.get("run_dir") or f"runs/study-{path.stem}")).expanduser().resolve(),
         base=read_layers(bases),
-        variants=read_variants(given.get("variants"), shared),
+        trunk=read_trunk(of_trunk, shared),
+        variants=variants,
         seeds=_seeds(given.get("seeds")),
+        folds=_folds(given.get("folds")),
         angles=_angles(given.get("test_angles")),
         reporting=_reporting(given.get("margin"), given.get("metrics")),
         import_paths=[str(folder) for folder in (Path.cwd(), path.parent, *(base.parent for base in bases))],
     )
+
+
+def _named(task: Task, study: Path) -> Task:
+    """With its folder, and its names in W&B."""
+    group = next(filter(None, map(_group_in, reversed(task.layers))), study.name)
+    names = {"group": group, "job_type": task.variant[:MAX_JOB_TYPE], "name": str(task)}
+    return replace(task, layers=[*task.layers, {"run_dir": str(task.folder), "wandb": names}])
 
 
 def _group_in(layer: Config) -> Any:
@@ -152,6 +185,12 @@ def _seeds(given: Any) -> list[int]:
     if len(set(given)) < len(given):
         raise UserError(f"seeds: {given} repeats a seed, which would only repeat a run")
     return given
+
+
+def _folds(count: Any) -> list[tuple[int, int] | None]:
+    if count is not None and not (type(count) is int and count > 1):
+        raise UserError(f"folds: expected the number of parts for cross-validation, such as 5, not {count!r}")
+    return [(fold + 1, count) for fold in range(count)] if count else [None]
 
 
 def _angles(given: Any) -> list[float]:

@@ -19,6 +19,8 @@ from detlight.runs.identity import EXTENDED, FILE_KEYS, Identity, is_edit
 from detlight.runs.version_1 import upgrade_config
 from detlight.studies.plan import MANIFEST, angle_folder, read_manifest
 
+COST = "cost.json"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -54,10 +56,15 @@ class Run:
 
     def angles(self) -> set[float]:
         """Those at which its present weights were tested."""
-        stamp = self.results.get("tested") or stamp_of(self.folder.path, {})
+        stamp = self.stamp
         files = self.folder.path.glob(f"angle-*/{self.folder.results.name}")
         current = [file.parent.name for file in files if _read(file).get("tested") == stamp]
         return {0.0, *(float(name.removeprefix("angle-")) for name in current)}
+
+    @property
+    def stamp(self) -> Config:
+        """Which weights its results are of, and how they were run."""
+        return self.results.get("tested") or stamp_of(self.folder.path, {})
 
     def at(self, angle: float) -> RunFolder:
         return RunFolder(angle_folder(self.folder.path, angle))
@@ -133,12 +140,14 @@ def find_runs(folders: Sequence[Path], names: Sequence[str] = (), baseline: str 
     if not found.variants[baseline]:
         raise UserError(f"the baseline, {baseline!r}, has no finished run to compare with")
     ordered = {baseline: found.variants[baseline]} | found.variants
-    found.variants = {name: sorted(runs, key=lambda run: run.seed) for name, runs in ordered.items() if runs}
+    found.variants = {
+        name: sorted(runs, key=lambda run: (run.seed, run.fold or 0)) for name, runs in ordered.items() if runs
+    }
     found.notes += caveats(found.variants)
     return found
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, fold: int | None = None) -> Run:
     folder = RunFolder(path)
     if not folder.results.exists():
         raise UserError(f"{path} has not finished, or has failed")
@@ -156,9 +165,11 @@ def read_run(path: Path) -> Run:
     *earlier, (name, last) = ((record.stages if record else {}) or {"": identity}).items()
     keys = postprocess_keys(switches)
     last = last.with_settings({f"model.postprocess.{key}" if key in keys else key: switches[key] for key in switches})
-    return Run(
-        folder, trained, config, results, dict(earlier) | {name: last}, record.detlight_code if record else set()
-    )
+    identities, code = dict(earlier) | {name: last}, record.detlight_code if record else set()
+    run = Run(folder, trained, config, results, identities, code, fold)
+    if (path / COST).exists() and (cost := _read(path / COST)).pop("of", None) == run.stamp:
+        results["cost"] = cost
+    return run
 
 
 def _add_study(found: Found, folder: Path, alone: bool) -> None:
@@ -168,18 +179,23 @@ def _add_study(found: Found, folder: Path, alone: bool) -> None:
         found.name, found.angles = folder.name, {0.0, *manifest["test_angles"]}
         found.sweeps = {name: Sweep(**sweep) for name, sweep in manifest.get("sweeps", {}).items()}
         found.margin, found.metrics = manifest.get("margin"), manifest.get("metrics")
+        found.scope = manifest.get("scope")
     variants: dict[str, list[Run]] = {}
     for name, paths in manifest["variants"].items():
         name = str(folder / name) if name in found.variants else name
         runs = found.variants[name] = variants[name] = []
         for path in paths:
+            seed, fold = (
+                int(number) if number else None for number in re.findall(r"seed-(\d+)(?:-fold-(\d+))?$", path)[0]
+            )
             try:
-                runs.append(read_run(folder / path))
+                runs.append(read_run(folder / path, fold))
             except UserError as error:
                 found.notes.append(f"A run of {name} is left out: {str(error).replace(f'{folder}/', '')}.")
                 if cause := _failure(RunFolder(folder / path)):
-                    found.failed.setdefault(name, {})[int(re.findall(r"seed-(\d+)", path)[-1])] = cause
-    refuse_mixed_study(variants)
+                    found.failed.setdefault(name, {})[seed or 0] = cause
+    for fold in {run.fold for runs in variants.values() for run in runs}:
+        refuse_mixed_study({name: [run for run in runs if run.fold == fold] for name, runs in variants.items()})
 
 
 def _failure(folder: RunFolder) -> str | None:

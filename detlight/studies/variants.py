@@ -11,7 +11,6 @@ from typing import Any
 from detlight.config.files import Config, tidy
 from detlight.errors import UserError, did_you_mean
 
-RESERVED = ("comparison", "trunk")  # folders of the study itself
 MAX_FOLDER_LENGTH = 60  # characters of up to four bytes each
 MAX_POINTS = 100
 
@@ -63,7 +62,7 @@ def fit_keys(keys: Any, where: str) -> Config:
 
 def folder_name(variant: str) -> str:
     words = "-".join(re.findall(r"\w+", variant))
-    if not words or len(words) > MAX_FOLDER_LENGTH or words.lower() in RESERVED:
+    if not words or len(words) > MAX_FOLDER_LENGTH or words.lower() == "comparison":
         return f"{words[: MAX_FOLDER_LENGTH - 9] or 'variant'}-{zlib.crc32(ascii(variant).encode()):08x}"
     return words
 

@@ -3,17 +3,25 @@
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from lightning.pytorch import seed_everything
+
+from detlight.annotations import Annotations, DetectionTable
+from detlight.config.build import build
 from detlight.config.files import Config, merge, read_yaml, to_yaml
+from detlight.data.batches import evaluation_batches
+from detlight.data.dataset import DetectionDataset
 from detlight.data.results import write_coco_results
 from detlight.data.rotation import rotated_test_set
+from detlight.data.splits import fold_source
 from detlight.errors import UserError
-from detlight.inference.datasets import detect_data_set
-from detlight.inference.predictor import load
+from detlight.inference.datasets import detect_data_set, join_tables, to_table
+from detlight.inference.features import frozen_cut, stored_inputs
+from detlight.inference.predictor import Predictor, load
 from detlight.metrics.scoring import score
 from detlight.runs import signals
 from detlight.runs.folder import RunFolder
@@ -24,6 +32,10 @@ from detlight.studies.runs import postprocess_keys, stamp_of
 from detlight.training import experiment
 from detlight.training.fits import Fit, Inputs, prepare, resolve
 from detlight.training.stages import join_stages
+from detlight.training.stored import stored_features
+from detlight.training.trainer import Trainer
+
+STORED_BATCH_SIZE = 16
 
 
 def prepare_task(task: Task, inputs: Inputs) -> dict[str, Fit]:
@@ -31,6 +43,9 @@ def prepare_task(task: Task, inputs: Inputs) -> dict[str, Fit]:
     stages = resolve(task.layers, task.like)
     for config, _ in stages.values():
         config["trainer"]["devices"] = devices_of(config)
+        if task.fold:
+            parts = {part: fold_source(config["data"]["train"], part, *task.fold) for part in ("train", "val")}
+            config["data"] |= parts | {"val_images": None}
     fits = prepare(stages, task.folder, inputs, task.like, task.chosen)
     return {name: replace(fit, diagnoses=False) for name, fit in fits.items()}
 
@@ -41,19 +56,27 @@ def carry_out(task: Task) -> int:
     for name, fit in fits.items():
         if changes := task.identities[name].differences(fit.identity):
             raise UserError(f"since the study began, this has changed: {describe_changes(changes)}")
+    if task.only_features:
+        fit = next(iter(fits.values()))
+        trainer, data = build(Trainer, fit.config["trainer"] | {"devices": 1}, "trainer"), fit.build_data()
+        trainer.plan(data)
+        seed_everything(task.seed, verbose=False)
+        experiment.store_features(trainer, fit.build_module(), data)
+        return 0
     if _has_other_schedule(task, fits):
         with trained.claimed():
             print(f"The length has changed, so it trains from the start. The earlier run is in {trained.start_over()}")
     if not is_trained(task, fits) and (status := _train(trained, fits)):
         return status
     last = list(fits.values())[-1]
-    assert last.val is not None
-    val = last.val.first_images(trained.read_results()["images"])
     for folder, switches, angle, stamp in list(open_tests(task)):
+        assert last.val is not None
+        val, model = last.val.first_images(trained.read_results()["images"]), last.config["model"]
         print(f"Testing {trained.last} at {angle:g} degrees with {switches or 'its own settings'}", flush=True)
         device = "cpu" if last.config["trainer"]["accelerator"] == "cpu" else None
         annotations = rotated_test_set(val, angle) if angle else val
-        table = detect_data_set(load(trained.last, device, trust_code=True, **switches), annotations)
+        predictor = load(trained.last, device, trust_code=True, **switches)
+        table = _detect(predictor, annotations, model["frozen"] if model["cache_features"] else ())
         target = RunFolder(angle_folder(folder, angle))
         target.results.unlink(missing_ok=True)
         if not angle:
@@ -87,6 +110,20 @@ def devices_of(config: Config) -> int:
     if config["trainer"]["num_nodes"] != 1 or not (devices == "auto" or (type(devices) is int and devices > 0)):
         raise UserError("in a study, a run stays on one node and trainer.devices is a count; see CUDA_VISIBLE_DEVICES")
     return 1 if devices == "auto" else devices
+
+
+def _detect(predictor: Predictor, annotations: Annotations, frozen: Sequence[str]) -> DetectionTable:
+    """From stored features, if the study's runs share a frozen backbone."""
+    detector = predictor.detector
+    cut = frozen_cut(detector, frozen) if "backbone" in frozen and detector.rpn is not None else None
+    features = stored_features(detector, cut, DetectionDataset(annotations, predictor.size), for_training=False)
+    if features is None:
+        return detect_data_set(predictor, annotations)
+    plan = evaluation_batches(annotations, predictor.size, STORED_BATCH_SIZE)
+    batches = (features.assemble(indices).to(detector.device) for indices in plan)
+    return join_tables(
+        [to_table(detector.predict(each, **stored_inputs(detector, each)), each.indices) for each in batches]
+    )
 
 
 def _has_other_schedule(task: Task, fits: dict[str, Fit]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ MOST_WORKERS = 8
 # These have no part in which images and annotations are read.
 LOADER_KEYS = (
     *("batch_size", "max_images_per_device", "val_batch_size", "num_workers"),
-    *("size", "augmentation", "proposals", "val_proposals"),
+    *("size", "proposals", "val_proposals"),
 )
 Keys = list[tuple[int, int]]  # the epoch and the image of each sample in a batch
 
@@ -95,7 +96,9 @@ class DetectionData(LightningDataModule):
         self.proposal_sources = self.search or search, val_proposals or self.search or search
         self.proposals: list[Proposals | None] = []  # for training and for validation, once they are set up
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))  # which `seed_everything` sets
+        self.storing_seconds = 0.0  # spent on storing frozen features
         self.passes = 1  # into which a step is split
+        self._stored: dict[tuple[bool, bool], Any] = {}
         self._position: tuple[Callable[[], int], int] | None = None
 
     def read(self) -> tuple[Annotations, Annotations | None]:
@@ -106,6 +109,8 @@ class DetectionData(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "train"):
             self.train, self.val = self.read()
+        if self._position is None:  # under a plain Trainer, the next call may come with another model
+            self._stored = {}
         pairs = zip(self.proposal_sources, (self.train, self.val), strict=True)
         self.proposals = self.proposals or [self._find_proposals(*pair) for pair in pairs]
 
@@ -155,7 +160,7 @@ class DetectionData(LightningDataModule):
 
         self.passes_needed(ranks.count())
         dataset = self.training_set(self.train, self.proposals[0])
-        return self._loader(dataset, _Share(rest_of_epoch, self.steps_per_epoch * self.passes))
+        return self._loader(dataset, _Share(rest_of_epoch, self.steps_per_epoch * self.passes), for_training=True)
 
     def unaugmented_dataloader(self) -> DataLoader:
         """Every training image once, as at test time."""
@@ -179,15 +184,20 @@ class DetectionData(LightningDataModule):
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def _loader(self, dataset: DetectionDataset, share: "_Share") -> DataLoader:
+    def _loader(self, dataset: DetectionDataset, share: "_Share", for_training: bool = False) -> DataLoader:
+        store = getattr(self.trainer and self.trainer.lightning_module, "stored_features", None)
+        if store and (key := (dataset.annotations is self.train, for_training)) not in self._stored:
+            start = time.monotonic()
+            self._stored[key] = ranks.together(lambda: store(dataset, for_training))
+            self.storing_seconds += time.monotonic() - start if self._stored[key] else 0
         on_gpu, workers = self._device.type == "cuda", self.num_workers
         if workers is None:  # on a CPU, the model needs every core
             workers = min(MOST_WORKERS, ranks.own_cores(self.trainer.num_devices)) if self.trainer and on_gpu else 0
         return DataLoader(
-            _Batches(dataset),
+            (store and self._stored[key]) or _Batches(dataset),
             sampler=share,
             batch_size=None,
-            collate_fn=collate,
+            collate_fn=_as_it_is,
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=shield_worker,
@@ -217,8 +227,12 @@ class _Batches(Dataset):
     def __init__(self, samples: DetectionDataset) -> None:
         self.samples = samples
 
-    def __getitem__(self, keys: Keys) -> list[Any]:
-        return [self.samples[key] for key in keys]
+    def __getitem__(self, keys: Keys) -> Batch:
+        return collate([self.samples[key] for key in keys])
+
+
+def _as_it_is(batch: Any) -> Batch:
+    return batch
 
 
 class _Share(DistributedSampler):

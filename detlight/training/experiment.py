@@ -21,7 +21,9 @@ from detlight.runs.record import Record, describe_start
 from detlight.runs.signals import Stopped
 from detlight.storage import write_json
 from detlight.training import ranks, stages
+from detlight.training.datamodule import DetectionData
 from detlight.training.fits import Fit, Inputs, prepare, resolve, run_dir_of
+from detlight.training.module import DetectionModule
 from detlight.training.recorder import Recorder
 from detlight.training.trainer import HARDWARE_KEYS, Trainer
 
@@ -120,6 +122,8 @@ def _train(fit: Fit, began: float) -> int | None:
         trainer.move_to(step)
         recorder = Recorder(trainer, model, data, folder, record)
         recorder.stop_request.deadline = began + trainer.seconds_allowed
+        if config["model"]["cache_features"]:  # before signals are put off to the next step
+            store_features(trainer, model, data)
         if config["solver"] == "gradient":
             cleanup.enter_context(recorder.stop_request.listening())
             ranks.say(
@@ -133,7 +137,17 @@ def _train(fit: Fit, began: float) -> int | None:
         else:
             _solve(config["solver"], recorder)
         recorder.finish(fit.diagnoses)
-        return recorder.requested_status()
+        status = recorder.requested_status()
+        ranks.on_first(recorder.close)  # the others wait for the upload, or srun would take their exit for a failure
+        return status
+
+
+def store_features(trainer: Trainer, model: DetectionModule, data: DetectionData) -> None:
+    trainer.strategy.connect(model.to(trainer.strategy.root_device))
+    model.trainer = data.trainer = trainer
+    data.setup("fit")
+    data.train_dataloader()
+    data.val_dataloader()
 
 
 def _claim(folder: RunFolder, fits: dict[str, Fit], cleanup: ExitStack) -> bool:

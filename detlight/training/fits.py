@@ -23,6 +23,8 @@ from detlight.training.settings import Resolved, resolve_fit
 from detlight.training.stages import ONLY, locate, split_stages
 from detlight.training.trainer import Trainer
 
+PRETRAINED = {"frozen_stride": 4, "frozen_norm": True}
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -60,8 +62,15 @@ class Fit:
         """Build all once, with nothing loaded, so that a bad value shows before earlier fits have trained."""
         self.build_data()
         build(Trainer, self.config["trainer"] | ({} if ranks.count() > 1 else {"devices": 1}), "trainer")
-        unloaded = dict.fromkeys(self.config["model"]["backbone"].keys() & {"pretrained"}, False)
-        self.build_module(weights=None, backbone=unloaded, **changes)
+        self.build_blank_module(**changes)
+
+    def build_blank_module(self, **changes: Any) -> DetectionModule:
+        """With nothing downloaded or loaded, and otherwise as it would train."""
+        backbone = self.config["model"]["backbone"]
+        unloaded: Config = {"pretrained": False} if "pretrained" in backbone else {}
+        if backbone.get("pretrained"):  # which these two follow if they are null
+            unloaded |= {key: value for key, value in PRETRAINED.items() if backbone.get(key, value) is None}
+        return self.build_module(weights=None, backbone=unloaded, **changes)
 
 
 @dataclass

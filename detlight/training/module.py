@@ -1,6 +1,7 @@
 """The LightningModule: a Detector with its optimiser."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache
 from typing import Any, Literal
@@ -16,16 +17,20 @@ from detlight.config.build import build
 from detlight.config.classes import Choice
 from detlight.config.files import listed
 from detlight.config.schema import Schema
+from detlight.data.dataset import DetectionDataset
 from detlight.errors import UserError
+from detlight.inference.features import StoredFeatures, frozen_cut, stored_inputs
 from detlight.losses.checks import check_box_losses
 from detlight.models import RPN, Backbone, BoxHead, Detector, Head, LossReport, Postprocessor
 from detlight.models.checkpoints import describe, load_initial_weights, upgrade_weights
 from detlight.models.fast import accelerate
+from detlight.models.regression import BoxRegressor
 from detlight.structures import Batch
 from detlight.training import ranks
 from detlight.training.datamodule import DetectionData
 from detlight.training.optimization import Optimization, update_average
 from detlight.training.step_log import StepLog
+from detlight.training.stored import stored_features
 from detlight.training.validation import ValidatedBatch, Validation, summarize, validate_batch
 
 
@@ -35,6 +40,8 @@ class DetectionModule(LightningModule):
     Args:
         weights: A checkpoint to start from, or a list in which later ones win. Every layer that fits is loaded.
         frozen: Any of `backbone`, `rpn` and `head`. They stay as they are, bit for bit.
+        fresh_regressors: Do not take the box regressors that are to be trained from `weights`.
+        cache_features: Compute what is frozen once for each image and its flips, and keep it on the disk.
         compile: `true` runs the loss through `torch.compile`. `cuda_graphs` also replays it as CUDA graphs.
         fast: False leaves the plain model without its short cuts, which change no result beyond rounding.
     """
@@ -54,6 +61,8 @@ class DetectionModule(LightningModule):
         optimization: Choice[Optimization] = Optimization,
         weights: str | list[str] | None = None,
         frozen: tuple[Literal["backbone", "rpn", "head"], ...] = (),
+        fresh_regressors: bool = False,
+        cache_features: bool = False,
         compile: bool | Literal["cuda_graphs"] = False,
         fast: bool = True,
         classes: Sequence[str] | None = None,
@@ -62,7 +71,8 @@ class DetectionModule(LightningModule):
         self.save_hyperparameters()
         parts = {"backbone": backbone, "rpn": rpn, "head": head, "postprocess": postprocess, "weights": weights}
         training = {"optimization": optimization, "frozen": frozen, "compile": compile, "fast": fast}
-        self.settings = Schema().resolve(DetectionModule, [parts, training], "model")
+        reuse = {"fresh_regressors": fresh_regressors, "cache_features": cache_features}
+        self.settings = Schema().resolve(DetectionModule, [parts, training, reuse], "model")
         self.optimization = build(Optimization, self.settings["optimization"], "model.optimization")
         self._note_hyperparameters(self.settings)  # as plain data, which a checkpoint can hold
         self.step_log: StepLog | None = None  # `fit` logs means from it, in place of each step's values
@@ -79,16 +89,34 @@ class DetectionModule(LightningModule):
             return
         detector = Detector(classes, *(self.settings[part] for part in ("backbone", "rpn", "head", "postprocess")))
         check_box_losses(detector)
-        for path in listed(self.settings["weights"]):
-            load_initial_weights(detector, path)
         for part in filter(None, (getattr(detector, name) for name in self.settings["frozen"])):
             part.requires_grad_(False)
+        self._load_weights(detector)
         if self.settings["fast"]:
             accelerate(detector)
         self.detector = detector
         self.average = deepcopy(detector).requires_grad_(False) if self.optimization.ema_decay else None
         self._note_hyperparameters({"classes": list(classes)} if "classes" in self.hparams else {})
         self.train()
+
+    def _load_weights(self, detector: Detector) -> None:
+        regressors = [part for part in detector.modules() if isinstance(part, BoxRegressor)]
+        kept = [part for part in regressors if self.settings["fresh_regressors"] and part.deltas.weight.requires_grad]
+        fresh = [deepcopy(part.state_dict()) for part in kept]
+        misfits = [load_initial_weights(detector, path) for path in listed(self.settings["weights"])]
+        for part, state in zip(kept, fresh, strict=True):
+            part.load_state_dict(state)
+        for name in misfits[-1] if misfits else ():
+            if (owner := name.partition(".")[0]) in self.settings["frozen"]:
+                raise UserError(
+                    f"model.weights has nothing that fits {name}, which would stay untrained in a frozen {owner}"
+                )
+
+    def stored_features(self, dataset: DetectionDataset, for_training: bool) -> StoredFeatures | None:
+        """What the DetectionData reads in place of the images, if anything."""
+        cut = frozen_cut(self.detector, self.settings["frozen"]) if self.settings["cache_features"] else None
+        with self.trainer.precision_plugin.forward_context() if for_training else nullcontext():
+            return stored_features(self.detector, cut, dataset, for_training)
 
     def configure_model(self) -> None:
         """Also called by callbacks that copy the module before its own `setup`."""
@@ -126,7 +154,7 @@ class DetectionModule(LightningModule):
         return self
 
     def forward(self, batch: Batch) -> Any:
-        return self.predictor.predict(batch)
+        return self.predictor.predict(batch, **stored_inputs(self.predictor, batch))
 
     def configure_optimizers(self) -> Any:
         pretrained = set(self.detector.backbone.body.parameters())
@@ -145,7 +173,9 @@ class DetectionModule(LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self._seed_dropout(batch_idx)
         compiles = self.settings["compile"]
-        report = (_compiled_measure(compiles) if compiles else Detector.measure)(self.detector, batch, self._progress)
+        report = (_compiled_measure(compiles) if compiles else Detector.measure)(
+            self.detector, batch, self._progress, **stored_inputs(self.detector, batch)
+        )
         terms = normalize_over_ranks(report.terms, report.counts)
         loss = torch.stack(list(terms.values())).sum()
         if self.step_log is not None:
@@ -247,7 +277,7 @@ class _SyncNorms(LayerSync):
 
 
 @cache
-def _compiled_measure(compiles: bool | str) -> Callable[[Detector, Batch, Tensor], LossReport]:
+def _compiled_measure(compiles: bool | str) -> Callable[..., LossReport]:
     """It takes the detector as an argument, so that a copy of the module trains its own."""
     return torch.compile(Detector.measure, mode="reduce-overhead" if compiles == "cuda_graphs" else None)
 

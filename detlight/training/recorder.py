@@ -71,8 +71,9 @@ class Recorder(Callback):
         self.logs = Logs(self.trainer, self.folder, self.record, self.stop_request)
 
     def close(self) -> None:
-        if self.logs is not None:
-            self.logs.close(self.is_finished)
+        logs, self.logs = self.logs, None
+        if logs is not None:
+            logs.close(self.is_finished)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "seconds": dict(self.clock.seconds), "window": self.step_log.window}
@@ -123,6 +124,7 @@ class Recorder(Callback):
             **({"stopped_early": True} if 0 < steps < self.trainer.total_steps else {}),
             "train_seconds": self.clock.training[0],
             "validation_seconds": self.clock.seconds["validation"],
+            **({"feature_seconds": self.data.storing_seconds} if self.data.storing_seconds else {}),
             "validation": {name: value for name, value in validation.figures.items() if not name.startswith("A")},
         }
 

@@ -1,6 +1,7 @@
 """Validation over all ranks: each image counts once, and the first rank alone scores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from detlight.annotations import Annotations, DetectionTable
 from detlight.inference.datasets import join_tables, to_table
+from detlight.inference.features import stored_inputs
 from detlight.metrics.scoring import Scores, score
 from detlight.models.detector import Detector
 from detlight.runs.metrics_file import Row
@@ -29,11 +31,14 @@ class Validation:
     detections: DetectionTable | None = None
 
 
-def validate_batch(detector: Detector, batch: Batch, progress: Tensor) -> ValidatedBatch:
+def validate_batch(
+    detector: Detector, batch: Batch, progress: Tensor, stored: dict[str, Any] | None = None
+) -> ValidatedBatch:
     """In float32 whatever the precision of training, as `evaluate` and a study's test-time variants are."""
     with torch.autocast(batch.images.device.type, enabled=False):
-        report = detector.measure(batch, progress)
-        detections = None if detector.head is None else to_table(detector.predict(batch), batch.indices)
+        inputs = stored or stored_inputs(detector, batch) or {"features": detector.features(batch)}
+        report = detector.measure(batch, progress, **inputs)
+        detections = None if detector.head is None else to_table(detector.predict(batch, **inputs), batch.indices)
     means = {name: (float(term), float(report.counts[name])) for name, term in report.terms.items()}
     means |= {name: (float(value), len(batch.indices)) for name, value in report.metrics.items()}
     return ValidatedBatch(batch.indices.tolist(), means, list(report.terms), detections)

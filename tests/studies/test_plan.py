@@ -93,11 +93,11 @@ def test_mistakes_show_before_any_training(tmp_path, text, message):
 
 def test_each_job_gets_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
-    assert gpu_shares(Survey([], {}, devices=1, gpus=5), None) == ["4", "5", "6", "7", "9"]
-    assert gpu_shares(Survey([], {}, devices=2, gpus=5), 3) == ["4,5", "6,7", "4,5"]
-    assert gpu_shares(Survey([], {}, devices=1, gpus=0), 2) == [None, None]
+    assert gpu_shares(Survey([], [], {}, devices=1, gpus=5), None) == ["4", "5", "6", "7", "9"]
+    assert gpu_shares(Survey([], [], {}, devices=2, gpus=5), 3) == ["4,5", "6,7", "4,5"]
+    assert gpu_shares(Survey([], [], {}, devices=1, gpus=0), 2) == [None, None]
     with pytest.raises(UserError, match="only 5 GPUs"):
-        gpu_shares(Survey([], {}, devices=8, gpus=5), None)
+        gpu_shares(Survey([], [], {}, devices=8, gpus=5), None)
 
 
 def test_variants_share_initial_weights_and_batches_and_seeds_do_not(tmp_path):
