@@ -97,6 +97,11 @@ def stamp_of(trained: Path, switches: Config) -> Config:
     return {"run": str(Path("..", "..", *trained.parts[-2:])), "results_checksum": checksum, "switches": switches}
 
 
+def was_scored_in_half_precision(config: Config, results: Config) -> bool:
+    """As release 0.1.0 scored a run that trained in mixed precision."""
+    return "16" in str(last_stage(config)["trainer"]["precision"]) and not results.keys() & {"scored_in", "tested"}
+
+
 def postprocess_keys(switches: Config) -> Config:
     """Those of `detlight.load`'s keywords that stand for keys of `model.postprocess`."""
     return {key: value for key, value in switches.items() if key not in ("svd",)}
@@ -262,6 +267,8 @@ def caveats(variants: dict[str, list[Run]]) -> list[str]:
             f"detlight's own code differed between the trainings ({', '.join(names or [baseline])} against the first "
             f"run of {baseline}), so a difference may come from that."
         )
+    if len({was_scored_in_half_precision(run.config, run.results) for run in runs}) > 1:
+        notes.append("Release 0.1.0 scored some runs in half precision, which moves AP. `study` scores its runs again.")
     if len({bool(run.identity.contents) for run in runs}) > 1:
         notes.append("Some runs are of release 0.1.0, which kept no digest of images and starting weights to check.")
     return notes

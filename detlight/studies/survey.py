@@ -17,7 +17,7 @@ from detlight.runs.folder import RunFolder
 from detlight.runs.identity import LENGTH_KEYS, is_free
 from detlight.studies.plan import Study, Survey, Task, read_manifest
 from detlight.studies.runs import postprocess_keys
-from detlight.studies.work import devices_of, is_trained, open_tests, prepare_task
+from detlight.studies.work import devices_of, is_trained, needs_rescoring, open_tests, prepare_task
 from detlight.training.fits import Fit, Inputs
 from detlight.training.trial import Estimate, try_fit
 
@@ -41,7 +41,7 @@ def survey(study: Study) -> Survey:
             if not is_ready and RunFolder(task.folder).trained():
                 raise UserError(f"{task.folder} started from a trunk that has changed or is gone. Use a new --run_dir.")
             fits = prepare_task(task if is_ready else _without_weights(task), inputs)
-            done = is_trained(task, fits) and not any(open_tests(task))
+            done = is_trained(task, fits) and not (any(open_tests(task)) or needs_rescoring(task))
             if task.variant not in checked and not done:
                 _check(task, list(fits.values()))
                 checked[task.variant] = list(fits.values())[-1]

@@ -22,13 +22,13 @@ from detlight.errors import UserError
 from detlight.inference.datasets import detect_data_set, join_tables, to_table
 from detlight.inference.features import frozen_cut, stored_inputs
 from detlight.inference.predictor import Predictor, load
-from detlight.metrics.scoring import score
+from detlight.metrics.scoring import Scores, score
 from detlight.runs import signals
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import describe_changes
 from detlight.storage import write_json, write_text
 from detlight.studies.plan import Task, angle_folder
-from detlight.studies.runs import postprocess_keys, stamp_of
+from detlight.studies.runs import postprocess_keys, stamp_of, was_scored_in_half_precision
 from detlight.training import experiment
 from detlight.training.fits import Fit, Inputs, prepare, resolve
 from detlight.training.stages import join_stages
@@ -69,21 +69,19 @@ def carry_out(task: Task) -> int:
     if not is_trained(task, fits) and (status := _train(trained, fits)):
         return status
     last = list(fits.values())[-1]
+    if needs_rescoring(task):
+        scores, earlier = _test(trained, last, {}, 0.0), trained.read_results()
+        write_json(trained.path / "results-in-half-precision.json", earlier)
+        write_coco_results(trained.detections, scores.detections, scores.matches.annotations)
+        write_json(trained.results, earlier | scores.to_json() | {"scored_in": "float32"})
     for folder, switches, angle, stamp in list(open_tests(task)):
-        assert last.val is not None
-        val, model = last.val.first_images(trained.read_results()["images"]), last.config["model"]
-        print(f"Testing {trained.last} at {angle:g} degrees with {switches or 'its own settings'}", flush=True)
-        device = "cpu" if last.config["trainer"]["accelerator"] == "cpu" else None
-        annotations = rotated_test_set(val, angle) if angle else val
-        predictor = load(trained.last, device, trust_code=True, **switches)
-        table = _detect(predictor, annotations, model["frozen"] if model["cache_features"] else ())
-        target = RunFolder(angle_folder(folder, angle))
+        scores, target = _test(trained, last, switches, angle), RunFolder(angle_folder(folder, angle))
         target.results.unlink(missing_ok=True)
         if not angle:
             tested = {"run_dir": str(folder), "model": {"postprocess": postprocess_keys(switches)}}
             write_text(target.config, to_yaml(merge(read_yaml(trained.config), tested)))
-        write_coco_results(target.detections, table, annotations)
-        write_json(target.results, score(annotations, table).to_json() | {"tested": stamp})
+        write_coco_results(target.detections, scores.detections, scores.matches.annotations)
+        write_json(target.results, scores.to_json() | {"tested": stamp})
     return 0
 
 
@@ -110,6 +108,21 @@ def devices_of(config: Config) -> int:
     if config["trainer"]["num_nodes"] != 1 or not (devices == "auto" or (type(devices) is int and devices > 0)):
         raise UserError("in a study, a run stays on one node and trainer.devices is a count; see CUDA_VISIBLE_DEVICES")
     return 1 if devices == "auto" else devices
+
+
+def needs_rescoring(task: Task) -> bool:
+    folder = RunFolder(task.folder)
+    return was_scored_in_half_precision(read_yaml(folder.config), folder.read_results())
+
+
+def _test(trained: RunFolder, fit: Fit, switches: Config, angle: float) -> Scores:
+    print(f"Testing {trained.last} at {angle:g} degrees with {switches or 'its own settings'}", flush=True)
+    assert fit.val is not None
+    val, model = fit.val.first_images(trained.read_results()["images"]), fit.config["model"]
+    annotations = rotated_test_set(val, angle) if angle else val
+    device = "cpu" if fit.config["trainer"]["accelerator"] == "cpu" else None
+    predictor = load(trained.last, device, trust_code=True, **switches)
+    return score(annotations, _detect(predictor, annotations, model["frozen"] if model["cache_features"] else ()))
 
 
 def _detect(predictor: Predictor, annotations: Annotations, frozen: Sequence[str]) -> DetectionTable:

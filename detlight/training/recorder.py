@@ -121,6 +121,7 @@ class Recorder(Callback):
         results = (validation.scores.to_json() if validation.scores else {}) | {
             "run_version": RESULTS_VERSION,
             "steps": steps,
+            "scored_in": "float32",
             **({"stopped_early": True} if 0 < steps < self.trainer.total_steps else {}),
             "train_seconds": self.clock.training[0],
             "validation_seconds": self.clock.seconds["validation"],

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 import tarfile
 from pathlib import Path
@@ -91,3 +92,13 @@ def test_a_study_compares_the_same_and_takes_another_seed(capfd):
     assert "4 of 6 runs are done already" in said
     assert "detlight's own code differed" in said
     assert means("study/comparison").keys() >= before.keys()
+
+
+def test_a_study_that_was_scored_in_half_precision_is_scored_again():
+    for path in (*Path("study").glob("*/seed-0/config.yaml"), *Path("study").glob("*/seed-0/run.json")):
+        path.write_text(re.sub(r"""(precision"?): null""", r'\1: "bf16-mixed"', path.read_text()))
+    true = results("study/KL/seed-0")
+    Path("study/KL/seed-0/results.json").write_text(json.dumps(true | {"AP75": 1.0}))
+    flags = ["--config", "study.yaml", "--run_dir", "study", "--seeds", "[0]", "--trainer.precision", "bf16-mixed"]
+    assert study.main(flags) == 0
+    assert [results("study/KL/seed-0")[name] for name in SCORES] == scores(true)
