@@ -28,8 +28,8 @@ class Anchors(nn.Module):
         anchors = []
         for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True):
             y_step, x_step = image_shape[0] // height, image_shape[1] // width
-            ys = torch.arange(0, height * y_step, y_step, dtype=shapes.dtype, device=shapes.device)
-            xs = torch.arange(0, width * x_step, x_step, dtype=shapes.dtype, device=shapes.device)
+            ys = torch.arange(0, height * y_step, y_step, dtype=torch.float32, device=shapes.device)
+            xs = torch.arange(0, width * x_step, x_step, dtype=torch.float32, device=shapes.device)
             y, x = torch.meshgrid(ys, xs, indexing="ij")
             anchors.append((torch.stack([x, y, x, y], dim=-1)[:, :, None] + shapes).flatten(0, 2))
         return anchors

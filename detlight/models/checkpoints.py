@@ -23,12 +23,14 @@ from detlight.errors import UserError
 from detlight.losses import BoxLoss, ClassLoss
 from detlight.models.assigners import Assigner
 from detlight.models.detector import Detector
+from detlight.models.regression import BoxRegressor
 from detlight.models.samplers import Sampler
 from detlight.models.transfer import transfer_weights
 from detlight.storage import write_atomically
 
 VERSION = 2
 SECTIONS = ("backbone", "rpn", "head", "postprocess")
+STAND_INS = {"assigner": "IoUAssigner", "sampler": "RandomSampler", "class_loss": "CrossEntropyLoss"}
 
 Description = dict[str, Any]
 
@@ -160,17 +162,17 @@ def _sections(detector: Detector) -> Description:
         backbone["pretrained"] = False
     for name in ("rpn", "head"):
         section, part = config[name] or {}, getattr(detector, name)
-        for key in section.keys() & {"assigner", "sampler", "class_loss"}:
+        for key in section.keys() & STAND_INS.keys():
             if _is_training_only(getattr(part, key, None)):
-                del section[key]
-        if "box_loss" in section and hasattr(part, "regressor"):
+                section[key] = {"class_path": STAND_INS[key]}
+        if "box_loss" in section and isinstance(getattr(part, "regressor", None), BoxRegressor):
             section["box_loss"] = _stand_in(part.regressor.coder_name, part.regressor.log_variances is not None)
     return config
 
 
 def _stand_in(coder: str, variance: bool) -> Description:
     """A stock box loss with the two properties that prediction depends on."""
-    return {"class_path": "detlight.losses.KLLoss" if variance else "detlight.losses.SmoothL1Loss", "coder": coder}
+    return {"class_path": "KLLoss" if variance else "SmoothL1Loss", "coder": coder}
 
 
 def _training_only(detector: Detector) -> tuple[str, ...]:

@@ -47,6 +47,7 @@ def _meanings(description: Mapping[str, Any]) -> dict[str, Any]:
     backbone, rpn, head = (plain(description[part] or {}) for part in ("backbone", "rpn", "head"))
     classes, strides = list(description["classes"]), backbone.get("strides", [])
     anchors = rpn.get("aspect_ratios"), list(zip(strides, rpn.get("anchor_sizes", []), strict=False))
+    scoring = head.get("class_loss", {}).get("class_path", "CrossEntropyLoss")
 
     def coding(part: Mapping[str, Any]) -> Any:
         return part.get("box_loss", {}).get("coder"), part.get("coder_weights"), part.get("regressor")
@@ -59,7 +60,7 @@ def _meanings(description: Mapping[str, Any]) -> dict[str, Any]:
         "rpn.regressor": (anchors, coding(rpn)),
         "head": classes,
         "head.tower": None,
-        "head.classifier": (classes, head.get("classifier"), head.get("class_loss", {}).get("class_path")),
+        "head.classifier": (classes, head.get("classifier"), scoring),
         "head.regressor": (None if head.get("class_agnostic") else classes, coding(head)),
         "postprocess": classes,
     }

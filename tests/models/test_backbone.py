@@ -66,6 +66,8 @@ def test_a_random_backbone_trains_every_layer_and_its_norms():
 SWIN = {"embed_dim": 8, "depths": [2, 2, 2, 1], "num_heads": [1, 1, 2, 2], "drop_path_rate": 0.1}
 VIT = {"embed_dim": 32, "depth": 2, "num_heads": 2}
 FAMILIES = {
+    "test_resnet": {},
+    "vgg11": {"mlp_ratio": 0.01},
     "test_convnext": {},
     "test_efficientnet": {},
     "swin_tiny_patch4_window7_224": SWIN,

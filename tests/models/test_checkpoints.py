@@ -11,12 +11,15 @@ import torch
 
 import detlight
 from detlight import predict
+from detlight.config.classes import Choice
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
-from detlight.losses import CrossEntropyLoss, FocalLoss
-from detlight.models import BoxHead, IoUAssigner, RandomSampler
+from detlight.losses import BoxLoss, ClassLoss, CrossEntropyLoss, FocalLoss
+from detlight.models import BoxHead, Detector, Head, IoUAssigner, RandomSampler
 from detlight.models.checkpoints import describe, load_initial_weights, read_checkpoint, rebuild, upgrade_weights
-from tests.models.tiny import random_batch, tiny_detector
+from detlight.models.pooling import Pooler
+from detlight.structures import Candidates
+from tests.models.tiny import BACKBONE, RPN, random_batch, tiny_detector
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,14 @@ def test_a_checkpoint_of_version_1_gives_the_detections_that_it_gave(released, f
         corners = torch.tensor([[x, y, x + w, y + h] for x, y, w, h in (row["bbox"] for row in rows)])
         torch.testing.assert_close(found.boxes, corners.view(-1, 4), atol=0.01, rtol=0)
     assert len(stored) > 50
+
+
+def test_every_layer_of_version_1_starts_the_same_model(released, capsys):
+    source = detlight.load(released / "weights.ckpt", "cpu", fast=False).detector
+    detector = Detector(source.classes, **source.config)
+    load_initial_weights(detector, released / "weights.ckpt")
+    torch.testing.assert_close(detector.state_dict(), source.state_dict(), rtol=0, atol=0)
+    assert capsys.readouterr().err == ""
 
 
 def test_version_1_s_weights_get_today_s_names_in_the_same_order(released):
@@ -122,6 +133,29 @@ def test_classes_that_only_training_needs_are_not_named(kind):
     description = describe(detector, ImageSize())
     assert "Own" not in repr(description)
     assert_predicts_as(rebuild(description), detector)
+
+
+class SigmoidByDefault(BoxHead):
+    def __init__(self, class_loss: Choice[ClassLoss] = SigmoidLoss, **arguments):
+        super().__init__(class_loss=class_loss, **arguments)
+
+
+class BareHead(Head):
+    def __init__(self, channels, strides, classes, box_loss: Choice[BoxLoss] = "L1Loss"):
+        super().__init__()
+        self.pooler, self.regressor = Pooler(strides, 1), torch.nn.Linear(channels, classes)
+
+    def add_losses(self, report, features, proposals, batch): ...
+
+    def candidates(self, features, proposals, batch):
+        scores = self.regressor(self.pooler(features, proposals).view(*proposals.valid.shape, -1)).sigmoid()
+        return Candidates(scores, proposals.boxes[:, :, None].expand(*scores.shape, 4))
+
+
+@pytest.mark.parametrize("head", [{"class_path": SigmoidByDefault, "class_loss": "FocalLoss"}, BareHead])
+def test_a_head_with_other_defaults_or_other_layers_comes_back_the_same(head):
+    detector = Detector("abc", BACKBONE, RPN, head)
+    assert_predicts_as(rebuild(describe(detector, ImageSize()), trust_code=True), detector)
 
 
 def test_a_part_that_was_swapped_in_is_not_saved_as_the_one_that_it_replaced(tmp_path):
