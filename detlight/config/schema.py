@@ -51,6 +51,8 @@ class Schema:
         """The value of `key`, from what each of `layers` says of it, the weakest first."""
         options = options_of(hint)
         default = self.earlier.get(key, default)
+        if isinstance(default, str) and _names_class(default, options):
+            default = {"class_path": default}
         layers = [_typed(value, options) for value in layers]
         last = layers[-1] if layers else default
         base = next(filter(None, map(base_of, options)), None)
