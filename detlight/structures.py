@@ -41,7 +41,7 @@ def pad_images(images: Sequence[Tensor]) -> Tensor:
 
 def take(rows: Tensor, indices: Tensor) -> Tensor:
     """`rows[b, indices[b, k]]` for [B, N, ...] rows and [B, K] indices. Index -1 gives the last row."""
-    return rows[torch.arange(len(rows), device=rows.device)[:, None], indices]
+    return rows[torch.arange(rows.shape[0], device=rows.device)[:, None], indices]
 
 
 class RoIs(NamedTuple):

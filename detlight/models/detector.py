@@ -18,7 +18,7 @@ from detlight.models.report import LossReport, masked_mean
 from detlight.models.rpn import RPN
 from detlight.models.towers import Tower
 from detlight.ops import match_boxes
-from detlight.structures import Batch, Detections, RoIs
+from detlight.structures import Batch, Candidates, Detections, RoIs
 
 PARTS = Backbone, Neck, RPN, Head, Tower, ClassLoss, Postprocessor
 
@@ -106,6 +106,13 @@ class Detector(nn.Module):
     @torch.no_grad()
     def predict(self, batch: Batch, features: list[Tensor] | None = None, proposals: RoIs | None = None) -> Detections:
         """Stored `features` replace the backbone, and stored `proposals` the RPN."""
+        return self.postprocess(self.candidates(batch, features, proposals), batch)
+
+    @torch.no_grad()
+    def candidates(
+        self, batch: Batch, features: list[Tensor] | None = None, proposals: RoIs | None = None
+    ) -> Candidates:
+        """All that `predict` does before NMS."""
         if self.head is None:
             raise UserError("this model has no box head: it proposes boxes but does not detect")
         features = self.features(batch) if features is None else features
@@ -113,7 +120,7 @@ class Detector(nn.Module):
         candidates = self.head.candidates(features, proposals, batch)
         if not self.postprocess.box_regression:
             candidates = candidates._replace(boxes=proposals.boxes[:, :, None].expand_as(candidates.boxes))
-        return self.postprocess(candidates, batch)
+        return candidates
 
     @torch.no_grad()
     def propose(self, batch: Batch) -> RoIs:

@@ -59,5 +59,5 @@ class Warper:
 
 def _numbered(boxes: Tensor) -> Tensor:
     """[B, P, 4] -> [B * P, 5], with the image's number first."""
-    images = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
+    images = torch.arange(boxes.shape[0], dtype=boxes.dtype, device=boxes.device)
     return torch.cat([images[:, None, None].expand(-1, boxes.shape[1], 1), boxes], dim=-1).flatten(0, 1)

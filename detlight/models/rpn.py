@@ -116,7 +116,7 @@ class RPN(nn.Module):
         found = []
         for number, (level, anchors) in enumerate(zip(*self._levels(features, batch), strict=True)):
             cells = _cells(self(level))
-            logits, best = self.objectness(cells).flatten(1).float().topk(min(top_k, len(anchors)))
+            logits, best = self.objectness(cells).flatten(1).float().topk(min(top_k, anchors.shape[0]))
             deltas = take(self.regressor(cells).deltas.flatten(1, 2), best)
             found.append((deltas, anchors[best], logits, torch.full_like(best, number)))
         deltas, anchors, logits, levels = (torch.cat(column, dim=1) for column in zip(*found, strict=True))

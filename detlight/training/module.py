@@ -1,5 +1,6 @@
 """The LightningModule: a Detector with its optimiser."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
@@ -225,6 +226,7 @@ class DetectionModule(LightningModule):
         data = self.data
         checkpoint["detlight"] = describe(predictor, data.size, data.train.category_ids, data.search, weights)
         checkpoint["detlight"]["pixel_range"] = data.train.pixel_range
+        checkpoint["detlight"]["largest_image"] = max(data.train.sizes.tolist(), key=math.prod)
         # Loading it again needs neither the network nor the files that the run began with.
         fresh = {"weights": None, "backbone": checkpoint["detlight"]["backbone"]}
         checkpoint["hyper_parameters"] = {name: fresh.get(name, value) for name, value in self.hparams.items()}
