@@ -21,6 +21,7 @@ from detlight.config.build import build
 from detlight.config.files import Config, find_config, read_layers
 from detlight.data.images import load_image
 from detlight.data.proposals import Proposals
+from detlight.data.recipes import without_foreign_validation
 from detlight.data.settings import Augmentation, ImageSize
 from detlight.data.sources import FORMS, validation_source
 from detlight.data.survey import PERCENTILES, Decoded, decode_all, describe, shared_images
@@ -85,7 +86,11 @@ def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]
     if val is not None:
         val_decoded, report["val"] = _survey(val, sources.get("val_proposals") or sources.get("proposals"), problems)
         report["in_train_and_val"] = [[train.files[i], val.files[j]] for i, j in shared_images(decoded, val_decoded)]
-    if config is not None and (rpn := config["model"]["rpn"]) is not None:
+    if config is not None and not problems:
+        from detlight.training.auto.choices import choose, with_chosen
+
+        config = with_chosen(config, choose(config, train, val, {}))
+    if config is not None and not problems and (rpn := config["model"]["rpn"]) is not None:
         from detlight.reports.anchor_coverage import anchor_coverage
 
         size = build(ImageSize, config["data"]["size"], "data.size")
@@ -115,10 +120,13 @@ def _survey(annotations: Annotations, proposals: object, problems: list[str]) ->
 
 def _read_config(files: list[str]) -> Config:
     """As `fit` reads it. Of a staged run, this is the first stage."""
+    from detlight.training.auto.choices import settle_validation
     from detlight.training.fits import resolve
 
     sys.path += [str(find_config(file).parent) for file in files]
-    return next(iter(resolve(read_layers(files), check_paths=False).values())).config
+    config = next(iter(resolve(without_foreign_validation(read_layers(files)), check_paths=False).values())).config
+    settle_validation(config["data"])
+    return config
 
 
 def _plain(train: Annotations, indices: list[int]) -> list[Picture]:

@@ -40,10 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path += [str(file.parent) for file in files]  # a class of the user's own may lie beside the config
 
     with signals.handled():
+        from detlight.data.recipes import without_foreign_validation
         from detlight.training import experiment, fits, ranks, stages
 
         if arguments.print_config:
-            resolved = fits.resolve(layers, check_paths=False)
+            resolved = fits.resolve(without_foreign_validation(layers), check_paths=False)
             print(to_yaml(stages.join_stages({name: each.config for name, each in resolved.items()})), end="")
             return 0
         with ranks.leaving_at_once():

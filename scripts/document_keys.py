@@ -12,7 +12,7 @@ from typing import Any
 
 from detlight.config.classes import REQUIRED, arguments_of, base_of, context_of, options_of, stock_classes
 from detlight.config.schema import plain
-from detlight.training import choices
+from detlight.training.auto import choices
 from detlight.training.settings import FitSettings
 from detlight.training.trainer import Trainer
 

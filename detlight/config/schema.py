@@ -54,6 +54,9 @@ class Schema:
         if isinstance(default, str) and _names_class(default, options):
             default = {"class_path": default}
         layers = [_typed(value, options) for value in layers]
+        inner = [name.removeprefix(f"{key}.") for name in self.automatic if name.rpartition(".")[0] == key]
+        if key in self.automatic and inner:  # a section that is `auto` as a whole
+            layers = [dict.fromkeys(inner, AUTO) if value == AUTO else value for value in layers]
         last = layers[-1] if layers else default
         base = next(filter(None, map(base_of, options)), None)
         by_default = (last is None and type(None) not in options) or (not layers and not _is_data(default))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from detlight.config.files import Config, Flag, find_config, listed, parse_flags, read_layers, read_yaml, tidy
+from detlight.data.recipes import without_foreign_validation
 from detlight.errors import UserError, did_you_mean
 from detlight.runs.identity import Identity
 from detlight.storage import Outputs, write_json
@@ -150,20 +151,22 @@ def read_study(file: str | Path, flags: Sequence[str] = ()) -> Study:
     if not given.get("base"):
         raise UserError(f"{path}: `base` must name the config that the variants change")
     bases = [find_config(str(name), path.parent) for name in listed(given["base"])]
+    base = read_layers(bases)
+    shared = without_foreign_validation([*base, *shared])[len(base) :]
     variants = read_variants(given.get("variants"), shared)
     if of_trunk[-1] is not None and trunk.NAME in (folder_name(variant.name).casefold() for variant in variants):
         raise UserError("variants: `trunk` names the study's trunk; give the variant another name")
     return Study(
         file=path,
         folder=Path(str(given.get("run_dir") or f"runs/study-{path.stem}")).expanduser().resolve(),
-        base=read_layers(bases),
+        base=base,
         trunk=read_trunk(of_trunk, shared),
         variants=variants,
         seeds=_seeds(given.get("seeds")),
         folds=_folds(given.get("folds")),
         angles=_angles(given.get("test_angles")),
         reporting=_reporting(given.get("margin"), given.get("metrics")),
-        import_paths=[str(folder) for folder in (Path.cwd(), path.parent, *(base.parent for base in bases))],
+        import_paths=[str(folder) for folder in (Path.cwd(), path.parent, *(file.parent for file in bases))],
     )
 
 

@@ -51,6 +51,10 @@ def survey(study: Study) -> Survey:
     trunks = [look_at(task, True) for task in trunks]
     missing = {task.fold for task in trunks if not task.done}
     tasks = [look_at(task, task.fold not in missing) for task in tasks]
+    for first, task in ((tasks[0], task) for task in tasks if task.fold == tasks[0].fold):
+        images = [list(each.identities.values())[-1].contents.get("data.val_images") for each in (first, task)]
+        if images[0] != images[1]:
+            raise UserError(f"{first.variant!r} and {task.variant!r} would be scored on different images; set data.val")
     for variant in (variant for variant in study.variants if variant.switches and variant.source in checked):
         with _blamed_on(variant.name):
             checked[variant.source].check(postprocess=postprocess_keys(variant.switches))

@@ -40,7 +40,7 @@ STORED_BATCH_SIZE = 16
 
 def prepare_task(task: Task, inputs: Inputs) -> dict[str, Fit]:
     """A run has one device unless it asks for more."""
-    stages = resolve(task.layers, task.like)
+    stages = resolve([*task.layers, *[{"data.val": None}] * bool(task.fold)], task.like)
     for config, _ in stages.values():
         config["trainer"]["devices"] = devices_of(config)
         if task.fold:

@@ -1,6 +1,7 @@
 """The one way from layers of settings to a trained run, for `fit`, `study` and `detlight.train`."""
 
 import shlex
+import sys
 import time
 import uuid
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from typing import Any
 import lightning.pytorch as pl
 
 from detlight.config.build import build
-from detlight.config.files import Config
+from detlight.config.files import Config, listed
+from detlight.data.recipes import without_foreign_validation
 from detlight.errors import UserError
 from detlight.models.checkpoints import read_checkpoint
 from detlight.runs import code
@@ -21,6 +23,8 @@ from detlight.runs.record import Record, describe_start
 from detlight.runs.signals import Stopped
 from detlight.storage import write_json
 from detlight.training import ranks, stages
+from detlight.training.advice import advice_for
+from detlight.training.auto.choices import describe_choices
 from detlight.training.datamodule import DetectionData
 from detlight.training.fits import Fit, Inputs, prepare, resolve, run_dir_of
 from detlight.training.module import DetectionModule
@@ -31,7 +35,7 @@ from detlight.training.trainer import HARDWARE_KEYS, Trainer
 def plan(layers: Sequence[Config], name: str = "run") -> tuple[RunFolder, dict[str, Fit]]:
     """Check the settings, start any other ranks and read the data. `name` is for a new folder in runs/."""
     given = run_dir_of(layers)
-    resolved = resolve(layers, like=given)
+    resolved = resolve(without_foreign_validation(layers), like=given)
     options = next(iter(resolved.values())).config["trainer"]
     ranks.join(build(Trainer, {key: options[key] for key in HARDWARE_KEYS}, "trainer"))
     inputs = Inputs()
@@ -116,6 +120,7 @@ def _train(fit: Fit, began: float) -> int | None:
         pl.seed_everything(config["seed_everything"], verbose=False)
         model = ranks.together(fit.build_module)
         record = ranks.on_first(lambda: _start(fit, step, ranks=ranks.count(), device=str(device)))
+        _introduce(fit)
         data.trainer = trainer
         data.setup("fit")
 
@@ -140,6 +145,17 @@ def _train(fit: Fit, began: float) -> int | None:
         status = recorder.requested_status()
         ranks.on_first(recorder.close)  # the others wait for the upload, or srun would take their exit for a failure
         return status
+
+
+def _introduce(fit: Fit) -> None:
+    if ranks.rank() > 0:
+        return
+    if fit.val is not None and str(listed(fit.config["data"]["val"])[0]).startswith("holdout:"):
+        print(f"{len(fit.val):,} of the images are held out for validation. --data.val names other data.")
+    for text in filter(None, [describe_choices(fit.chosen)]):
+        print(text, flush=True)
+    for text in advice_for(fit.config, fit.train, fit.val):
+        print(f"warning: {text}", file=sys.stderr)
 
 
 def store_features(trainer: Trainer, model: DetectionModule, data: DetectionData) -> None:

@@ -16,7 +16,8 @@ from detlight.errors import UserError
 from detlight.runs import code, contents, version_1
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import Identity, is_free
-from detlight.training import choices, ranks
+from detlight.training import ranks
+from detlight.training.auto import choices
 from detlight.training.datamodule import LOADER_KEYS, DetectionData
 from detlight.training.module import DetectionModule
 from detlight.training.settings import Resolved, resolve_fit

@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 from detlight.config.classes import Choice
 from detlight.config.files import Config
-from detlight.config.schema import Schema
+from detlight.config.schema import AUTO, Schema
 from detlight.data.sources import absolute_source
 from detlight.errors import UserError, did_you_mean
 from detlight.runs.code import current_code
 from detlight.runs.wandb_run import WandbSettings
-from detlight.training import choices
+from detlight.training.auto import choices
 from detlight.training.datamodule import DetectionData
 from detlight.training.module import DetectionModule
 from detlight.training.trainer import Trainer
@@ -65,7 +65,8 @@ def resolve_fit(
     _check_together(data, model, config["solver"])
     if check_paths:
         for key in ("train", "val"):  # the reader knows which names are not paths, and reports the others
-            data[key] = _absolute(data[key], f"data.{key}", must_exist=False)
+            data[key] = _absolute(data[key], f"data.{key}", [AUTO] * (key == "val"), must_exist=False)
+        choices.settle_validation(data)
         for key in ("images", "val_images"):
             data[key] = _absolute(data[key], f"data.{key}")
         for key in ("proposals", "val_proposals"):

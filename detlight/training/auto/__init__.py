@@ -1,0 +1,1 @@
+"""What `auto` comes to: values chosen from the data and the machine."""
