@@ -115,6 +115,11 @@ def test_no_file_is_passed_over_without_a_word(tmp_path, caplog, files, words):
     assert words in caplog.text
 
 
+def test_a_label_that_was_typed_in_two_ways_is_pointed_out(tmp_path, caplog):
+    assert len(read_files(tmp_path, {"a.json": labelme().replace("dog", "Cat.")}).classes) == 2
+    assert "kept apart (such as 'Cat.' and 'cat'): 2" in caplog.text
+
+
 def with_fields(**fields):
     content = coco()
     content["annotations"][0] |= fields

@@ -4,12 +4,17 @@ import json
 import re
 import tarfile
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from detlight import check
+from detlight.data.results import read_detections
 from detlight.data.sources import inspect_data, read_data
 from detlight.data.survey import decode_all, describe
+from detlight.metrics.scoring import score
+from tests.data.writers import coco, objects_of, write_json, write_tree, yolo
 
 WITHOUT_PHOTOS = ("coco100", "COCO_seg", "makesense", "voc_dataset2", "PascalVOC", "voc07")
 
@@ -57,6 +62,31 @@ def test_every_voc_split(real_data):
         stems = re.findall(r"^ *([\w@]+)", split.read_text(), re.MULTILINE)
         files = [split.parents[2] / f"Annotations/{stem}.xml" for stem in stems]
         assert_read(split, len(stems), names_in(file for file in files if file.exists()))
+
+
+def test_the_same_boxes_score_the_same_in_every_format(real_data, tmp_path):
+    original = read_data(real_data / "bccd/ImageSets/Main/test.txt")
+    images = dict(zip((Path(file).name for file in original.files), objects_of(original), strict=True))
+    files = {"coco.json": json.dumps(coco(images, (640, 480))), "classes.txt": "\n".join(original.classes)}
+    files |= {
+        f"labels/{name[:-4]}.txt": yolo(objects, original.classes, (640, 480)) for name, objects in images.items()
+    }
+    write_tree(tmp_path, files | {"list.txt": "\n".join(f"images/{name}" for name in images)})
+    (tmp_path / "images").symlink_to(real_data / "bccd/JPEGImages")
+    random = np.random.default_rng(0)
+    found = [
+        {"image_id": name, "category_id": label, "bbox": [x1 + shift, y1, x2 - x1, y2 - y1], "score": random.random()}
+        for name, objects in images.items()
+        for label, (x1, y1, x2, y2) in objects
+        for shift in random.integers(-20, 20, 2).tolist()  # whole pixels, so that IoUs tie with the thresholds
+    ]
+    detections = write_json(tmp_path / "found/found.json", found)
+    summaries = [
+        score(data, read_detections(detections, data)).summary
+        for data in (original, read_data(tmp_path / "coco.json"), read_data(tmp_path / "list.txt"))
+    ]
+    assert summaries[0] == summaries[1] == summaries[2]
+    assert 0.1 < summaries[0]["AP"] < 0.9
 
 
 def test_voc2007(real_data, tmp_path):

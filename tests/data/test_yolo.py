@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -157,6 +161,7 @@ def test_every_file_is_used_or_counted(tmp_path):
         ("0 0.1 0.1 0.5 0.6\n1 0.2 0.1 0.7 0.9", NAMES, "looks like corners"),
         (yolo(), f"nc: 3\n{NAMES}", "nc is 3, but there are 2 names"),
         (yolo(), "names: {0: cat, 0: dog}", "'0' is given twice"),
+        (yolo(), f"```yaml\n{NAMES}```", "code fence"),
         (yolo(), "names: cat dog", "names must be a list"),
     ],
 )
@@ -186,6 +191,13 @@ def test_a_path_that_could_mean_two_folders_is_refused(tmp_path):
         read_data(root)
     (root / "data.yaml").write_text(DATA_SETS["Roboflow"]["data.yaml"] + "roboflow: {version: 1}")
     assert read_data(root).files[0].startswith(str(root))
+
+
+def test_names_that_are_not_ascii_in_an_ascii_locale(tmp_path):
+    write_tree(tmp_path, {"é.jpg": None, "é.txt": yolo(), "list.txt": "é.jpg"})
+    code = "import sys, detlight.data.sources as s; print(ascii(s.read_data(sys.argv[1]).image_ids.tolist()))"
+    locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "list.txt"], env=locale) == b"['\\xe9']\n"
 
 
 def test_sources_become_absolute(tmp_path, monkeypatch):

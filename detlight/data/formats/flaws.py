@@ -1,7 +1,10 @@
 """Comparing a draft with its images and with common sense: harmless flaws are counted, harmful ones reported."""
 
 import os
-from collections import Counter
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,7 +45,18 @@ def check_draft(draft: Draft, images: Path | None, need_images: bool) -> tuple[A
     repairs["boxes with no area, dropped"] = int(empty.sum())
     repairs["boxes wholly outside the image, dropped"] = int((~empty & (inside == 0)).sum())
     repairs["boxes partly outside the image, clipped for training"] = int(((inside > 0) & (overhang > ROUNDING)).sum())
+    repairs.update(_like_classes(annotations.classes))
     return replace(annotations.keep_objects(inside > 0), repairs=dict(+repairs)), problems
+
+
+def _like_classes(classes: Sequence[str]) -> dict[str, int]:
+    """`Cat` and `cat.` are probably one class that was typed twice, but `K` and `k` may be two chess pieces."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name].append(name)
+    alike = [names for names in spellings.values() if len(names) > 1]
+    flaw = "classes whose names differ only by case or punctuation, kept apart"
+    return {f"{flaw} (such as {alike[0][0]!r} and {alike[0][1]!r})": sum(map(len, alike))} if alike else {}
 
 
 def _in_order(draft: Draft) -> Annotations:

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -114,4 +115,11 @@ def _is_literal(path: str, name: str) -> bool:
 
 def fold(name: str) -> str:
     """What is left of a name whichever system or web server it has passed through."""
-    return unicodedata.normalize("NFC", unquote(name)).strip().casefold()
+    return unicodedata.normalize("NFC", unquote(as_utf8(name))).strip().casefold()
+
+
+def as_utf8(name: str) -> str:
+    """In an ASCII locale, Python gives a file's name with its other bytes undecoded."""
+    with suppress(UnicodeError):
+        return name.encode(errors="surrogateescape").decode()
+    return name

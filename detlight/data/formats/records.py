@@ -12,6 +12,7 @@ import numpy as np
 
 from detlight.annotations import Annotations, Outlines, id_array, offsets_of
 from detlight.data.formats.draft import Draft
+from detlight.data.formats.locating import as_utf8
 from detlight.errors import UserError
 
 FLAG_KEYS = dict.fromkeys(("difficult", "ignore", "ignored"), "difficult")
@@ -104,7 +105,7 @@ def draft_of(
     annotations = Annotations(
         classes=tuple(classes),
         category_ids=tuple(classes.values()),
-        image_ids=id_array(ids),
+        image_ids=id_array(list(map(as_utf8, ids))),
         files=np.array([record.names[0] for record in ordered], dtype=str),
         sizes=np.array([record.size for record in ordered], np.int32).reshape(-1, 2),
         offsets=offsets_of([len(shapes) for shapes in objects]),

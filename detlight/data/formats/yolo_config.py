@@ -29,7 +29,9 @@ class YoloConfig:
             try:
                 content = yaml.load(text, _TextLoader)
             except (yaml.YAMLError, RecursionError) as error:
-                raise UserError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+                cause = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
+                cause = "it has a Markdown code fence (```)" if re.search(r"(?m)^```", text) else cause
+                raise UserError(f"{path}: not valid YAML: {cause}") from None
         if not isinstance(content, dict) or not {"names", "nc"} & content.keys():
             raise UserError(f"{path}: not a YOLO data.yaml, which has the keys train, val and names")
         self.content = {key: value for key, value in content.items() if value not in NOTHING}
@@ -128,6 +130,8 @@ def expanded(path: str) -> str:
 
 def _read_names(file: Path) -> list[str]:
     names = [class_name(line) for line in read_text(file).rstrip().splitlines()]
+    if not names:
+        raise UserError(f"{file}: the file is empty; it should have a class name on each line")
     if "" in names:
         raise UserError(f"{file}: line {names.index('') + 1} is empty, so the classes after it have no certain number")
     return names
