@@ -11,6 +11,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from detlight.command import tune_process
+
 IMAGES, OBJECTS = 118_000, 860_000
 PHOTOS = 40
 OPENERS = {
@@ -76,7 +78,7 @@ def compare_opening(folder: Path) -> None:
 
 def time_loader(folder: Path) -> None:
     from detlight.data.dataset import DetectionDataset, collate
-    from detlight.data.settings import Augmentation, ImageSize, Rotation
+    from detlight.data.settings import Augmentation, ColorJitter, ImageSize, Mosaic, Rotation, ScaleJitter
     from detlight.data.sources import read_data
 
     random = np.random.default_rng(0)
@@ -85,15 +87,18 @@ def time_loader(folder: Path) -> None:
         cv2.imwrite(str(folder / f"{index:012}.jpg"), (128 + sum(layers)).clip(0, 255).astype(np.uint8))
     annotations = read_data(write_annotations(folder / "photos.json", PHOTOS, PHOTOS * OBJECTS // IMAGES))
     kilobytes = statistics.mean(photo.stat().st_size for photo in folder.glob("*.jpg")) / 1e3
-    print(f"\n| Loading 640 x 480 JPEGs of {kilobytes:.0f} kB into batches at 800 px | Images a second | Spread |")
+    print(f"\n| Loading 640 x 480 JPEGs of {kilobytes:.0f} kB into batches at 800 px | Images per second | Spread |")
     print("|---|--:|--:|")
-    rotations = {
-        "Flips": None,
-        "Flips and rotation, ellipse labels": Rotation(),
-        "Flips and rotation on a fixed canvas, outline labels": Rotation(labels="outline", expand=False),
+    augmentations = {
+        "Flips": Augmentation(),
+        "Flips and rotation, ellipse labels": Augmentation(rotation=Rotation()),
+        "Flips and rotation on a fixed canvas, outline labels": Augmentation(rotation=Rotation(labels="outline", expand=False)),
+        "Flips and colour jitter": Augmentation(color_jitter=ColorJitter()),
+        "Flips and scale jitter": Augmentation(scale_jitter=ScaleJitter()),
+        "Flips, and every sample a mosaic": Augmentation(mosaic=Mosaic(1)),
     }
-    for name, rotation in rotations.items():
-        dataset, rates = DetectionDataset(annotations, ImageSize(), Augmentation(rotation=rotation)), []
+    for name, augmentation in augmentations.items():
+        dataset, rates = DetectionDataset(annotations, ImageSize(), augmentation), []
         for epoch in range(5):
             start = time.perf_counter()
             for index in range(0, PHOTOS, 2):
@@ -108,6 +113,7 @@ def main() -> None:
         import torch
 
         torch.set_num_threads(1)
+        tune_process()
         time_loader(Path(folder))
 
 

@@ -28,16 +28,25 @@ LONGEST_CLASS = 200  # bytes in a file's name, which may have 255
 EXPECTED = "COCO results, a list of {image_id, category_id, bbox, score}"
 
 
-class _Result(msgspec.Struct, gc=False, omit_defaults=True):
+class _Written(msgspec.Struct, gc=False, omit_defaults=True):
     image_id: Id
     category_id: Id
     bbox: tuple[float, float, float, float]
     score: float
     sigmas: tuple[float, float, float, float] | None = None
+
+
+class _Result(msgspec.Struct, gc=False):
+    bbox: tuple[float, float, float, float]
+    score: float
+    image_id: Id = ""
+    category_id: Id = ""
+    sigmas: tuple[float, float, float, float] | None = None
     category: str | None = None  # `predict` adds the class's name and the file, since it knows no ids of the test data
     file: Any = None
     category_name: Any = None  # other tools' words for them
     file_name: Any = None
+    filename: Any = None
 
 
 class _Named(msgspec.Struct, gc=False):
@@ -71,7 +80,7 @@ def read_detections(path: str | Path, annotations: Annotations) -> DetectionTabl
 def write_coco_results(path: str | Path, table: DetectionTable, annotations: Annotations) -> None:
     """Under the user's own ids, and unrounded, so that the file scores as the table does."""
     rows = map(
-        _Result,
+        _Written,
         annotations.image_ids[table.image_indices].tolist(),
         [annotations.category_ids[index] for index in table.class_indices.tolist()],
         np.hstack([table.boxes[:, :2], table.boxes[:, 2:] - table.boxes[:, :2]]).tolist(),
@@ -114,7 +123,7 @@ def _read_coco(path: Path, annotations: Annotations) -> DetectionTable:
     if has_sigmas.any():
         _refuse(~has_sigmas, place, "it has no sigmas, though others have")
     given = rows_of_four("bbox")
-    files = [_text(result.file or result.file_name) for result in results]
+    files = [_text(result.file or result.file_name or result.filename) for result in results]
     # Other tools' names may be placeholders, so they count only if the ground truth has some of them.
     are_names = any(_text(result.category_name) in annotations.classes for result in results if result.category_name)
     names = [result.category or (_text(result.category_name) if are_names else None) for result in results]

@@ -41,9 +41,13 @@ def read_data(data: Data, images: str | None = None, *, need_images: bool = True
 
 
 def inspect_data(
-    data: Data, images: str | None = None, *, need_images: bool = True, split: Split = "val"
+    data: Data, images: str | None = None, *, need_images: bool = True, split: Split = "val", wholes: dict | None = None
 ) -> tuple[Annotations, list[str]]:
-    """As `read_data`, but harmful flaws are listed instead of raised wherever reading can go on."""
+    """As `read_data`, but harmful flaws are listed instead of raised wherever reading can go on.
+
+    Calls that share a dictionary as `wholes` read a data set only once for all its hold-out parts and folds.
+    """
+    wholes = {} if wholes is None else wholes
     if not listed(data) or not all(listed(data)):
         raise UserError(f"no data was named; give {FORMS}")
     groups: dict[Division | str, list[str]] = {}
@@ -53,7 +57,9 @@ def inspect_data(
     read = []
     for key, sources in groups.items():
         if isinstance(key, Division):  # it depends on the pixels, so even scoring needs the images
-            whole, problems = inspect_data(sources, images, split="train")
+            if (name := (images, *sources)) not in wholes:
+                wholes[name] = inspect_data(sources, images, split="train", wholes=wholes)
+            whole, problems = wholes[name]
             read.append((whole if problems else key.select(whole), problems))
         else:
             read += _read_source(key, images, need_images, split)

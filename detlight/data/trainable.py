@@ -24,7 +24,7 @@ def read_training_data(
     train_set, val_set, problems = inspect_training_data(train, val, images, val_images, augmentation)
     refuse(problems)
     log_repairs(train, train_set)
-    if val and val_set is not None:
+    if val and val_set is not None and val_set.repairs != train_set.repairs:  # two parts of one whole have its repairs
         log_repairs(val, val_set)
     return train_set, val_set
 
@@ -37,7 +37,8 @@ def inspect_training_data(
     augmentation: Augmentation | None = None,
 ) -> tuple[Annotations, Annotations | None, list[str]]:
     """As `read_training_data`, but problems are listed instead of raised wherever reading can go on."""
-    train_set, problems = inspect_data(train, images, split="train")
+    wholes: dict = {}
+    train_set, problems = inspect_data(train, images, split="train", wholes=wholes)
     if not problems:  # or there may be no images to try
         try:
             train_set = replace(train_set, pixel_range=measure_pixel_range(train_set))
@@ -48,7 +49,7 @@ def inspect_training_data(
     if not val:
         return train_set, None, problems
 
-    val_set, found = inspect_data(val, val_images or images, split="val")
+    val_set, found = inspect_data(val, val_images or images, split="val", wholes=wholes)
     problems += found or _lacks_objects(val_set, f"data.val has no objects to score: {', '.join(listed(val))}")
     try:
         val_set = align_classes(val_set, train_set.classes)

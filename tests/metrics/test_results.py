@@ -130,6 +130,14 @@ def test_a_file_of_another_split_is_refused(second, message, read_json):
         read_json([ENTRY | {"file_name": name} for name in ("val/0.png", second)])
 
 
+def test_names_alone_are_enough(read_json):
+    entry = {key: ENTRY[key] for key in ("bbox", "score")}
+    assert rows(read_json([entry | {"filename": "0.png", "category_name": "dog"}])) == EXPECTED
+    for rest, message in ({"image_id": 42}, "category ''"), ({"category_id": 7}, "image ''"):
+        with pytest.raises(UserError, match=f"entry 1: {message} is not in the ground truth"):
+            read_json([entry | rest])
+
+
 def test_results_written_as_a_data_set_have_their_own_ids(read_json):
     content = {
         "images": [{"id": 0, "file_name": "0.png"}],

@@ -4,7 +4,6 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -120,6 +119,7 @@ def fold(name: str) -> str:
 
 def as_utf8(name: str) -> str:
     """In an ASCII locale, Python gives a file's name with its other bytes undecoded."""
-    with suppress(UnicodeError):
+    try:
         return name.encode(errors="surrogateescape").decode()
-    return name
+    except UnicodeError:
+        return name

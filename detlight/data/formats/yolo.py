@@ -35,7 +35,7 @@ def read_yolo_folder(folder: Path, config: YoloConfig | None, images: Path | Non
         pictures = next(filter(Path.is_dir, [images / home.name, images / home.parent.name / home.name, images]))
     files, others = images_in(pictures) if pictures.is_dir() else ([], [])
     paths = list(map(str, files))
-    label_files = _label_files(paths, [os.path.relpath(path, pictures) for path in paths], labels)
+    label_files = _label_files(paths, [path.removeprefix(f"{pictures}/") for path in paths], labels)
     if not any(label_files):
         return None
     used = set(label_files)
@@ -157,9 +157,11 @@ def _read_rows(file: str, names: Mapping[int, str] | None, has_keypoints: bool) 
         if not (text := line.partition("#")[0].strip()):
             continue
         where = f"{file}, line {line_number}"
-        words = [word.strip(",").replace(",", ".") for word in text.replace(";", " ").split()]  # 0,5 in some locales
+        words = text.replace(";", " ").split()
+        if "," in text:  # between the numbers, or for the decimal point
+            words = [word.strip(",").replace(",", ".") for word in words] if len(words) > 1 else text.split(",")
         try:
-            number, *values = map(float, words if len(words) > 1 else text.split(","))
+            number, *values = map(float, words)
         except ValueError:
             raise UserError(f"{where}: expected {EXPECTED}, got {line[:80]!r}") from None
         is_tracked = len(values) == 5 and words[-1].isdecimal()  # CVAT adds the number of a track
