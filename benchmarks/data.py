@@ -92,7 +92,9 @@ def time_loader(folder: Path) -> None:
     augmentations = {
         "Flips": Augmentation(),
         "Flips and rotation, ellipse labels": Augmentation(rotation=Rotation()),
-        "Flips and rotation on a fixed canvas, outline labels": Augmentation(rotation=Rotation(labels="outline", expand=False)),
+        "Flips and rotation on a fixed canvas, outline labels": Augmentation(
+            rotation=Rotation(labels="outline", expand=False)
+        ),
         "Flips and colour jitter": Augmentation(color_jitter=ColorJitter()),
         "Flips and scale jitter": Augmentation(scale_jitter=ScaleJitter()),
         "Flips, and every sample a mosaic": Augmentation(mosaic=Mosaic(1)),

@@ -1,4 +1,4 @@
-"""Angles for training, and rotated test sets whose truth is recomputed from outlines (Kalra et al., 2021)."""
+"""Angles for training, and rotated test sets whose ground truth is recomputed from outlines (Kalra et al., 2021)."""
 
 from dataclasses import replace
 from functools import partial
@@ -34,7 +34,7 @@ def outlines_of(annotations: Annotations, purpose: str) -> Outlines:
 
 
 def rotated_test_set(annotations: Annotations, degrees: float) -> Annotations:
-    """The same images, turned anticlockwise on a canvas that holds them whole, and boxes around the turned outlines."""
+    """The same images, rotated anticlockwise on a canvas that holds them whole, with boxes around the outlines."""
     if not np.isfinite(degrees) or annotations.angles is not None:
         raise UserError(f"a test set is rotated once, by a finite angle; got {degrees}")
     outlines = outlines_of(annotations, "a rotated test set")
@@ -51,11 +51,11 @@ def rotated_test_set(annotations: Annotations, degrees: float) -> Annotations:
     for row, index in enumerate(owners):
         polygons = outlines[row] or [annotations.boxes[row, [[0, 1], [2, 1], [2, 3], [0, 3]]]]
         objects.append([warp_points(polygon, degrees, sizes[index], canvases[index]) for polygon in polygons])
-    turned = Outlines.from_lists(objects)
+    rotated = Outlines.from_lists(objects)
     return replace(
         annotations,
         sizes=np.array(canvases, np.int32),
-        boxes=turned.bounds(),
+        boxes=rotated.bounds(),
         angles=np.full(len(annotations), float(degrees)),
-        read_outlines=partial(Outlines, **vars(turned)),
+        read_outlines=partial(Outlines, **vars(rotated)),
     )

@@ -51,17 +51,17 @@ class Sample:
             height, width = (max(1, round(side * scale)) for side in self.size)
             return self.resized(height, width).rotated(degrees, canvas, 1, method)
 
-        def turn(boxes: np.ndarray) -> np.ndarray:
+        def rotate(boxes: np.ndarray) -> np.ndarray:
             centered = boxes - np.tile(center_of(self.size), 2)
             return rotate_boxes(centered, degrees, (0, 0), method) * scale + np.tile(center_of(canvas), 2)
 
         if self.shapes is None:
-            boxes = turn(self.boxes)
+            boxes = rotate(self.boxes)
         else:
             shapes = shapely.transform(self.shapes, lambda xy: warp_points(xy, degrees, self.size, canvas, scale))
             boxes = bounds_of(cut(shapes, np.array([0, 0, canvas[1], canvas[0]])))
         image = warp_image(self.image, degrees, canvas, scale)
-        return replace(self, image=image, boxes=boxes, proposals=turn(self.proposals), shapes=None)
+        return replace(self, image=image, boxes=boxes, proposals=rotate(self.proposals), shapes=None)
 
     def clipped(self, min_side: float) -> Self:
         """Boxes cut to the frame, without those of which next to nothing is left."""

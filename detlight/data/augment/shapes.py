@@ -1,4 +1,4 @@
-"""What a label stands for while an image is cut and turned, as arrays of shapely geometries."""
+"""What a label stands for while an image is cut and rotated, as arrays of shapely geometries."""
 
 from collections.abc import Sequence
 

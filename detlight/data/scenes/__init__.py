@@ -153,7 +153,7 @@ def _layout(seed: int, index: int) -> list[Figure]:
 
 
 def _place(kind: Kind, side: float, center: np.ndarray | None, random: Generator) -> Figure:
-    """Stretched and turned at random; without a `center`, anywhere wholly inside the scene."""
+    """Stretched and rotated at random; without a `center`, anywhere wholly inside the scene."""
     turn = cv2.getRotationMatrix2D((0, 0), random.uniform(0, 360), 1)[:, :2] * [1, random.uniform(0.8, 1.1)]
     outline = kind.outline(random) @ turn.T
     low, high = outline.min(axis=0), outline.max(axis=0)
