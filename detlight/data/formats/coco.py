@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import msgspec
 import numpy as np
 
-from detlight.annotations import Annotations, Outlines, id_array, offsets_of
-from detlight.data.decoding import MAX_PIXELS
+from detlight.annotations import Annotations, id_array, offsets_of
 from detlight.data.files import read_json
+from detlight.data.formats.coco_outlines import EXPECTED, read_outlines
 from detlight.data.formats.draft import Draft, class_name, side
 from detlight.data.formats.records import (
     BACKGROUND,
@@ -26,7 +25,6 @@ from detlight.data.formats.records import (
 from detlight.errors import UserError
 
 Id = int | float | str
-EXPECTED = "a COCO annotation file"
 XYXY_ABS, XYWH_ABS = 0, 1  # Detectron2's values of `bbox_mode`
 
 
@@ -64,19 +62,6 @@ class _File(msgspec.Struct):
     images: list[_Image]
     annotations: list[_Object] | None = None
     categories: list[_Category] | None = None
-
-
-class _Mask(msgspec.Struct, gc=False):
-    size: tuple[int, int]
-    counts: str | list[int]
-
-
-class _Segmented(msgspec.Struct, gc=False):
-    segmentation: msgspec.Raw = msgspec.Raw(b"null")
-
-
-class _Segmentations(msgspec.Struct):
-    annotations: list[_Segmented]
 
 
 def read_coco(path: Path) -> Draft:
@@ -133,26 +118,6 @@ def read_coco(path: Path) -> Draft:
         name_object=lambda row: f"{path}: annotations[{order[row]}] of {str(files[image_indices[order[row]]])!r}",
         has_box_sizes=True,
     )
-
-
-def read_outlines(path: Path, entries: np.ndarray) -> Outlines:
-    """The polygons of these entries of `annotations`; a mask is traced along its pixels' edges."""
-    objects = read_json(path, _Segmentations, EXPECTED, raw="segmentation").annotations
-    decoder = msgspec.json.Decoder(list[list[float] | float] | _Mask | None, strict=False)
-
-    def polygons(entry: int) -> list[np.ndarray]:
-        try:
-            shape = decoder.decode(objects[entry].segmentation) or []
-            if isinstance(shape, _Mask):
-                return _trace(shape)
-            rings = [shape] if shape and isinstance(shape[0], float) else shape
-            found = [np.array(ring, np.float64).reshape(-1, 2) for ring in rings]
-        except (ValueError, OverflowError) as error:
-            raise UserError(f"{path}: annotations[{entry}] has a broken segmentation: {error}") from None
-        # labelme writes a rectangle as two corners, which is no outline.
-        return [ring.astype(np.float32) for ring in found if len(ring) >= 3 and abs(ring).max() < 1e9]
-
-    return Outlines.from_lists(map(polygons, entries.tolist()))
 
 
 def plain_id(value: Id) -> int | str:
@@ -253,21 +218,3 @@ def _read_extras(objects: list[_Object], path: Path, boxes: np.ndarray) -> tuple
         for entry in np.array(list(angles))[~read_outlines(path, np.array(list(angles))).present]:
             boxes[entry] = rectangle_shape("", boxes[entry].tolist(), angles[entry]).box
     return crowd, difficult
-
-
-def _trace(mask: _Mask) -> list[np.ndarray]:
-    from pycocotools import mask as run_lengths
-
-    height, width = mask.size
-    if not (height > 0 and width > 0 and height * width <= MAX_PIXELS):
-        raise ValueError(f"the mask's size is {height} x {width}")
-    encoded: Any = {"size": [height, width], "counts": mask.counts}
-    if isinstance(mask.counts, list):
-        if sum(mask.counts) != height * width or min(mask.counts, default=-1) < 0:
-            raise ValueError("the mask's counts do not fit its size")
-        encoded = run_lengths.frPyObjects(encoded, height, width)
-    # A corner is set if any of its four pixels is, so that contours run through corners instead of centres.
-    padded = np.pad(run_lengths.decode(encoded), 1)
-    corners = np.ascontiguousarray(padded[1:, 1:] | padded[1:, :-1] | padded[:-1, 1:] | padded[:-1, :-1])
-    contours, _ = cv2.findContours(corners, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    return [contour[:, 0].astype(np.float32) for contour in contours]
