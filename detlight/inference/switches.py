@@ -13,7 +13,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "box_regression": {"action": argparse.BooleanOptionalAction, "help": "without it, proposals stay as they are"},
     "svd": {"type": int, "nargs": "+", "metavar": "RANK", "help": "compress each fully connected layer to a rank"},
     "device": {"help": "cpu, cuda, cuda:1 (default: a GPU if there is one)"},
-    "trust_code": {"action": "store_true", "help": "import the classes of your own that the checkpoint names"},
+    "trust_code": {"action": "store_true", "default": None, "help": "import your classes that the checkpoint names"},
     "max_detections": {"type": int, "metavar": "N", "help": "for crowded images: replaces the cap of 100"},
 }
 
