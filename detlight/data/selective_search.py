@@ -18,16 +18,27 @@ GRADIENT_STRENGTHS = (4, 16, 48)  # Sobel magnitudes that part a texture histogr
 
 @dataclass(frozen=True)
 class SelectiveSearch:
-    """One hierarchy is built for each colour space, scale and strategy. Sizes are in pixels of the reduced image."""
+    """One hierarchy is built for each colour space, scale and strategy. Sizes are in pixels of the reduced image.
+
+    Args:
+        max_proposals: For each image.
+        long_side: Larger images are reduced to this first.
+        color_spaces: Any of hsv, lab, rgb and ycrcb.
+        scales: Felzenszwalb's k. A higher one gives larger segments.
+        sigma: Smoothing before segmentation.
+        min_segment: Smaller segments join a neighbour.
+        strategies: The similarities that each hierarchy adds up.
+        min_side: Narrower boxes are dropped.
+    """
 
     max_proposals: int = 2000
-    long_side: int = 256  # larger images are reduced to this first
+    long_side: int = 256
     color_spaces: tuple[str, ...] = ("hsv", "lab")
-    scales: tuple[float, ...] = (25.0,)  # Felzenszwalb's k: higher gives larger segments
-    sigma: float = 0.8  # smoothing before segmentation
-    min_segment: int = 20  # smaller segments join a neighbour
+    scales: tuple[float, ...] = (25.0,)
+    sigma: float = 0.8
+    min_segment: int = 20
     strategies: tuple[str, ...] = ("color+texture+size+fill", "texture+size+fill", "color+fill", "fill")
-    min_side: int = 6  # narrower boxes are dropped
+    min_side: int = 6
 
     def __post_init__(self) -> None:
         if not (self.color_spaces and self.scales and self.strategies):

@@ -141,6 +141,8 @@ def _identify(
 ) -> Identity:
     settings = flatten(config)
     assert AUTO not in (settings.get(key) for key in choices.KEYS)
+    if train.pixel_range is not None:  # which release 0.1.0 did not apply
+        settings["range of 16-bit pixels"] = list(train.pixel_range)
     digests, checksums = {}, {}
     if settings.get("data.augmentation.rotation.labels") == "outline":
         digests["outlines"] = inputs.digest(contents.outlines_digest, train)
