@@ -33,7 +33,7 @@ _before_training: dict[str, str] = {}  # a class's digest after a run has change
 
 
 def is_users(class_path: str) -> bool:
-    return class_path.partition(".")[0] not in LIBRARIES
+    return "." in class_path and class_path.partition(".")[0] not in LIBRARIES  # a bare name is a stock class
 
 
 def class_digest(class_path: str) -> str:
