@@ -89,16 +89,15 @@ def _read(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
 
 
 def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
-    from detlight.inference.datasets import detect_data_set
+    from detlight.inference.datasets import detect_data_set, validation_data
     from detlight.inference.predictor import load
-    from detlight.models.checkpoints import read_checkpoint
 
     truth, images = arguments.truth, arguments.images
     if not truth:
-        data = read_checkpoint(arguments.checkpoint).get("config", {}).get("data", {})
-        truth, images = data.get("val"), images or data.get("val_images") or data.get("images")
+        truth, own_images = validation_data(arguments.checkpoint)
         if not truth:
             raise UserError(f"{arguments.checkpoint} names no validation data; give --truth DATA")
+        images = images or own_images
     predictor = load(arguments.checkpoint, **given_switches(arguments))
     annotations = _rotated(align_classes(read_data(truth, images), predictor.classes), arguments.angle)
     return annotations, detect_data_set(predictor, annotations)

@@ -1,8 +1,10 @@
 """Detect objects in images, and draw them.
 
   python -m detlight.predict --checkpoint runs/demo/checkpoints/best.ckpt photos/ more.jpg --out found
+  python -m detlight.predict --checkpoint best.ckpt photos/ --format coco --out to_label
 
 Writes detections.json, as COCO results that also name the file and the class, and a picture of each image.
+With --format it writes a model-labelled data set instead, for a labelling tool to import.
 """
 
 import argparse
@@ -10,8 +12,8 @@ import json
 import os
 import signal
 import sys
-import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +21,20 @@ import numpy as np
 from tqdm import tqdm
 
 from detlight.command import command_parser, run
+from detlight.data.files import visible_files
+from detlight.data.formats.writers import LAYOUTS, Label
 from detlight.data.images import find_images, read_image
-from detlight.data.pixels import PixelRange
 from detlight.errors import UserError
+from detlight.inference.pictures import Pictures, picture_name
+from detlight.inference.prelabels import Prelabels
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.thresholds import DEFAULT_THRESHOLD
 from detlight.storage import Outputs, free_path, write_text
 
 if TYPE_CHECKING:
-    from detlight.inference.predictor import Prediction
+    from detlight.inference.predictor import Prediction, Predictor
 
 DETECTIONS, UNFINISHED, PICTURES = "detections.json", "unfinished.json", "pictures"
-LONGEST_NAME = 255  # bytes
 
 Results = dict[Path, list[dict[str, Any]]]  # each image's entries in the file
 
@@ -40,10 +44,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
     parser.add_argument("--checkpoint", required=True, metavar="FILE")
     parser.add_argument("--out", metavar="DIR", help="default: a new predictions* in this folder")
+    parser.add_argument("--format", choices=LAYOUTS, help="write a data set with the detections as its labels")
     parser.add_argument(
-        "--draw_score", type=float, metavar="X", help="least score drawn (default: the threshold with the best F1)"
+        "--draw_score",
+        "--label_score",
+        type=float,
+        metavar="X",
+        help="least score that is drawn, or becomes a label (default: the threshold with the best F1)",
     )
-    parser.add_argument("--pictures", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--pictures", action=argparse.BooleanOptionalAction, help="default: unless there is --format")
     add_switches(parser)
     return parser.parse_args(argv)
 
@@ -51,56 +60,59 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     out = free_path("predictions") if arguments.out is None else Path(arguments.out).expanduser()
-    files = _find_inputs(arguments.images, out)
+    files = _find_inputs(arguments.images, out if arguments.format else out / PICTURES)
     names = dict(zip(files, _short_names(files), strict=True))
-    pictures = {file: out / PICTURES / _picture_name(name) for file, name in names.items() if arguments.pictures}
-    outputs = Outputs(out, "predict", [arguments.checkpoint, *files])
-    outputs.check([out / DETECTIONS, out / UNFINISHED, *pictures.values()])
-    _refuse_other_images(out / DETECTIONS, files)
+    draws = not arguments.format if arguments.pictures is None else arguments.pictures
+    picture_paths = {file: out / PICTURES / picture_name(name) for file, name in names.items() if draws}
+    labels = Prelabels(out, arguments.format, names) if arguments.format else None
+    paths = [*(labels.paths() if labels else [out / DETECTIONS]), out / UNFINISHED, *picture_paths.values()]
+    outputs = Outputs(out, "predict-labels" if labels else "predict", [arguments.checkpoint, *files]).check(paths)
+    _refuse_other_files(out, paths) if labels else _refuse_other_images(out / DETECTIONS, files)
     from detlight.inference.predictor import load  # after the quick checks: torch takes seconds
 
     predictor = load(arguments.checkpoint, **given_switches(arguments))
+    least = next(
+        each for each in (arguments.draw_score, predictor.best_threshold, DEFAULT_THRESHOLD) if each is not None
+    )
     out.mkdir(parents=True, exist_ok=True)
     results: Results = {}
-
-    def detect(file: Path, image: np.ndarray) -> None:
-        results[file] = list(_results(predictor(image), names[file], file, predictor.category_ids))
-
+    is_saved = False
     try:
-        failures = _for_each_image(files, detect, "Detecting", predictor.pixel_range)
-        rows = _save(outputs, results, finished=True)
-    except BaseException:
-        if results:
-            _save(outputs, results, finished=False)
-            print(f"Stopped after {len(results):,} of {len(files):,} images: see {out / UNFINISHED}", file=sys.stderr)
-        raise
-    skipped = f"; {failures:,} could not be read" if failures else ""
-    print(f"{len(rows):,} detections in {len(results):,} images are in {out}{skipped}", flush=True)
-
-    if arguments.pictures:
-        choices = arguments.draw_score, predictor.best_threshold, DEFAULT_THRESHOLD
-        least = next(value for value in choices if value is not None)
-        with outputs.writing():
-            failures += _for_each_image(
-                results,
-                lambda file, image: _draw(pictures[file], image, results[file], least),
-                "Drawing",
-                predictor.pixel_range,
-            )
-        if rows and (best := max(row["score"] for row in rows)) < least:
-            print(f"No box is drawn, since the best score is {best:.2f}: train longer, or lower --draw_score")
-        else:
-            print(f"The pictures show the detections that score {least:.3g} or more")
+        with Pictures(out, least) as pictures:
+            for file, image, found in _detect(predictor, files):
+                results[file] = list(_results(found, names[file], file, predictor.category_ids))
+                if draws:
+                    pictures.draw(picture_paths[file], image, found)
+                if labels:
+                    rows = map(Label, (found.labels - 1).tolist(), found.boxes.tolist(), found.scores.tolist())
+                    labels.add(file, image.shape, (label for label in rows if label.score >= least))
+            if not results:
+                return 2
+            with outputs.writing(clear=True):  # an earlier result stays until the new one is whole
+                if labels:
+                    count = labels.write(predictor.classes, least, predictor.pixel_range)
+                    saved = f"A model-labelled data set with {count:,} boxes in {len(results):,} images is in {out}"
+                else:
+                    write_text(out / DETECTIONS, json.dumps(_rows(results)))
+                    saved = f"{len(_rows(results)):,} detections in {len(results):,} images are in {out}"
+                is_saved, failures = True, len(files) - len(results)
+                print(saved + (f"; {failures:,} could not be read" if failures else ""), flush=True)
+                failures += pictures.publish()
+    finally:
+        if results and not is_saved:
+            _save_unfinished(outputs, results, len(files))
+    if draws or labels:
+        _explain_threshold(results, least, "labelled" if labels else "drawn")
+    _note_cap(results, predictor, least)
     return 2 if failures else 0
 
 
-def _find_inputs(paths: Sequence[str], out: Path) -> list[Path]:
-    """The images, without an earlier attempt's pictures if `out` lies in one of the folders."""
-    pictures = (out / PICTURES).resolve()
-    files = find_images(paths)
-    if any(Path(path).expanduser().resolve().is_relative_to(pictures) for path in paths):
+def _find_inputs(paths: Sequence[str], written: Path) -> list[Path]:
+    """The images, without those that an earlier attempt wrote if `written` lies in one of the folders."""
+    files, written = find_images(paths), written.resolve()
+    if any(Path(path).expanduser().resolve().is_relative_to(written) for path in paths):
         return files
-    return [file for file in files if not file.resolve().is_relative_to(pictures)] or files
+    return [file for file in files if not file.resolve().is_relative_to(written)] or files
 
 
 def _refuse_other_images(earlier: Path, files: Iterable[Path]) -> None:
@@ -112,45 +124,65 @@ def _refuse_other_images(earlier: Path, files: Iterable[Path]) -> None:
                 raise UserError(f"--out would overwrite {earlier}, which also covers {file}; choose another --out")
 
 
-def _for_each_image(
-    files: Collection[Path], work: Callable[[Path, np.ndarray], None], task: str, pixel_range: PixelRange | None
-) -> int:
-    """Returns how many failed. One damaged file must not cost the results of the others."""
-    failures = 0
-    for file in tqdm(files, task, unit="image", leave=False, disable=None):
-        try:
-            work(file, read_image(file, pixel_range=pixel_range))
-        except (UserError, OSError) as error:
-            tqdm.write(f"error: {error}", file=sys.stderr)
-            failures += 1
-    return failures
+def _refuse_other_files(out: Path, paths: Iterable[Path]) -> None:
+    """A labelling tool imports the whole folder, so nothing else may lie in it."""
+    if out.is_dir() and (others := set(visible_files(out, ("",))).difference(paths)):
+        raise UserError(f"a data set needs a folder of its own, and {out} holds {min(others)}; choose another --out")
 
 
-def _save(outputs: Outputs, results: Results, finished: bool) -> list[dict[str, Any]]:
-    """An unfinished result has another name and is not a list, so that no tool scores it as a whole one."""
-    rows = [row for rows in results.values() for row in rows]
-    content = rows if finished else {"finished": False, "files_done": list(map(str, results)), "detections": rows}
-    with outputs.writing(clear=finished):  # an earlier result stays until the new one is whole
-        write_text(outputs.folder / (DETECTIONS if finished else UNFINISHED), json.dumps(content))
-    return rows
+def _detect(predictor: "Predictor", files: Sequence[Path]) -> Iterator[tuple[Path, np.ndarray, "Prediction"]]:
+    """Each readable image with its detections. One damaged file must not cost the results of the others."""
+    from detlight.inference.predictor import in_groups
+
+    read: list[Path] = []
+
+    def images() -> Iterator[np.ndarray]:
+        for file in files:
+            try:
+                image = read_image(file, pixel_range=predictor.pixel_range)
+            except (UserError, OSError) as error:
+                tqdm.write(f"error: {error}", file=sys.stderr)
+            else:
+                read.append(file)
+                yield image
+
+    groups, done = in_groups(images()), 0
+    with ThreadPoolExecutor(1) as thread, tqdm(None, "Detecting", len(files), False, unit="image", disable=None) as bar:
+        coming: Any = thread.submit(next, groups, [])
+        while group := coming.result():
+            coming = thread.submit(next, groups, [])  # decoded while the model works
+            for image, found in zip(group, predictor.stream(group), strict=True):
+                yield read[done], image, found
+                done += 1
+                bar.update()
 
 
-def _draw(path: Path, image: np.ndarray, rows: list[dict[str, Any]], least: float) -> None:
-    from detlight.reports.drawing import draw_boxes, save_image
-
-    shown = [row for row in rows if row["score"] >= least]
-    boxes = [(x, y, x + width, y + height) for x, y, width, height in (row["bbox"] for row in shown)]
-    names, scores = [row["category"] for row in shown], [row["score"] for row in shown]
-    save_image(
-        path, draw_boxes(image, boxes, names, scores, [row["sigmas"] for row in shown if "sigmas" in row] or None)
-    )
+def _rows(results: Results) -> list[dict[str, Any]]:
+    return [row for rows in results.values() for row in rows]
 
 
-def _picture_name(name: str) -> Path:
-    path = Path(name if name.endswith(".jpg") else f"{name}.drawn.jpg")
-    if len(encoded := os.fsencode(path.name)) <= LONGEST_NAME:
-        return path
-    return path.with_name(f"{path.name[:50]}.{zlib.crc32(encoded):08x}.jpg")
+def _save_unfinished(outputs: Outputs, results: Results, total: int) -> None:
+    """It has another name and is not a list, so that no tool scores it as a whole result."""
+    content = {"finished": False, "files_done": list(map(str, results)), "detections": _rows(results)}
+    with outputs.writing():
+        write_text(outputs.folder / UNFINISHED, json.dumps(content))
+    print(f"Stopped after {len(results):,} of {total:,} images: see {outputs.folder / UNFINISHED}", file=sys.stderr)
+
+
+def _explain_threshold(results: Results, least: float, use: str) -> None:
+    if (best := max((row["score"] for row in _rows(results)), default=least)) < least:
+        flag = "--draw_score" if use == "drawn" else "--label_score"
+        print(f"No box is {use}, since the best score is {best:.2f}: train longer, or lower {flag}")
+    else:
+        print(f"The detections that score {least:.3g} or more are {use}")
+
+
+def _note_cap(results: Results, predictor: "Predictor", least: float) -> None:
+    cap = predictor.detector.postprocess.max_detections
+    if full := sum(len(rows) == cap and rows[-1]["score"] >= least for rows in results.values()):
+        print(
+            f"{full:,} images may have more than {cap} objects: raise --max_detections, or try --tile", file=sys.stderr
+        )
 
 
 def _short_names(files: list[Path]) -> list[str]:

@@ -1,5 +1,6 @@
 """Opening an image file and decoding its samples as stored. What would be read only in part is refused."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
@@ -34,6 +35,9 @@ SUFFIXES = (*" ".join(FORMATS.values()).split(), ".jfif", ".jpe", ".mpo")
 MAX_PIXELS = 16_384**2
 JPEG_DAMAGE = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")  # libjpeg's words
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+VIDEO_SUFFIXES = tuple(".mp4 .m4v .mov .avi .mkv .webm .wmv .flv .mpg .mpeg .mts .m2ts .3gp .ogv".split())  # noqa: SIM905
+VIDEO_SIGNATURES = re.compile(rb"(?s)....ftyp(iso|mp4|qt|M4V|3gp|avc1)|RIFF....AVI |\x1aE\xdf\xa3")
+VIDEO_ADVICE = "detlight reads still images, so save its frames first, as with: ffmpeg -i VIDEO frame%06d.jpg"
 PNG_DEPTH = 24  # the place in the file
 
 
@@ -56,6 +60,8 @@ def opened(file: BinaryIO, name: object) -> Iterator[Opened]:
         Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo
     try:
         start = file.read(PNG_DEPTH + 1)
+        if VIDEO_SIGNATURES.match(start):
+            raise UserError(f"this is a video. {VIDEO_ADVICE}")
         image = (start.startswith(TIFF_SIGNATURES) and _open_bands(file)) or _open(file, start)
         if image.header.height * image.header.width > MAX_PIXELS:
             raise Image.DecompressionBombError

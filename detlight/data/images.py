@@ -13,7 +13,7 @@ from PIL import Image
 from detlight.annotations import Annotations
 from detlight.data import scenes
 from detlight.data.augment.warping import rotated_size, warp_image
-from detlight.data.decoding import SUFFIXES, Header, header_of, opened, orient, samples_of
+from detlight.data.decoding import SUFFIXES, VIDEO_ADVICE, VIDEO_SUFFIXES, Header, header_of, opened, orient, samples_of
 from detlight.data.files import read_bytes, visible_files
 from detlight.data.pixels import PixelRange, common_range, own_range, to_rgb
 from detlight.errors import UserError
@@ -39,6 +39,7 @@ def read_image(path: str | Path, ignore_exif: bool = False, pixel_range: PixelRa
 
     `pixel_range` has the values of a 16-bit image that become black and white. By default they are the image's own.
     """
+    _refuse_video(path)
     with opened(io.BytesIO(read_bytes(Path(path).expanduser(), MAX_IMAGE_BYTES)), path) as image:
         pixels = to_rgb(image.decode(), pixel_range)
     return np.ascontiguousarray(pixels if ignore_exif else orient(pixels, image.header.orientation))
@@ -105,12 +106,20 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             raise UserError(f"{path}: no such file or folder")
         inside, others = images_in(path) if path.is_dir() else ([path], [])
         names = ", ".join(str(other.relative_to(path)) for other in others[:10]) + ", ..." * (len(others) > 10)
+        if videos := [other for other in others if other.name.lower().endswith(VIDEO_SUFFIXES)]:
+            names += f". {videos[0].name} is a video. {VIDEO_ADVICE}"
         if not inside:
             raise UserError(f"{path}: no images in this folder (looked for {', '.join(SUFFIXES)}). {names}".strip())
         if others:
             log.warning("%s: %d files are left out, since their formats are not read: %s", path, len(others), names)
         found += inside
     return list(dict.fromkeys(found))
+
+
+def _refuse_video(path: str | Path) -> None:
+    """By its name, before gigabytes are read."""
+    if str(path).lower().endswith(VIDEO_SUFFIXES):
+        raise UserError(f"{path}: this is a video. {VIDEO_ADVICE}")
 
 
 def images_in(folder: Path, recursive: bool = True) -> tuple[list[Path], list[Path]]:

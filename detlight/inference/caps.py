@@ -1,8 +1,11 @@
 """How many proposals and detections per image a data set calls for. Nothing here imports torch."""
 
+from dataclasses import replace
 from typing import Any
 
-from detlight.annotations import Annotations
+import numpy as np
+
+from detlight.annotations import Annotations, offsets_of
 from detlight.config.files import flatten
 from detlight.metrics.protocols import detection_cap
 
@@ -18,8 +21,14 @@ def automatic_caps(description: dict[str, Any]) -> list[str]:
     return [key for key, value in USUAL.items() if values.get(key) == value]
 
 
-def caps_for(*data_sets: Annotations) -> dict[str, int]:
+def caps_for(*data_sets: Annotations, tile: int | None = None) -> dict[str, int]:
     """By dotted key under `model`. COCO's and VOC's own data get the usual 100 detections from 1,000 proposals."""
-    detections = max(map(detection_cap, data_sets))
+    detections = max(detection_cap(_by_tile(each, tile) if tile else each) for each in data_sets)
     proposals = max(USUAL["rpn.test_proposals"], PROPOSALS_PER_DETECTION * detections)
     return {"postprocess.max_detections": detections, "rpn.test_candidates": proposals, "rpn.test_proposals": proposals}
+
+
+def _by_tile(annotations: Annotations, tile: int) -> Annotations:
+    """For counting only: each tile stands in the place of an image."""
+    places = np.column_stack([annotations.image_indices, annotations.boxes[:, :2] // tile])
+    return replace(annotations, offsets=offsets_of(np.unique(places, axis=0, return_counts=True)[1]))

@@ -1,9 +1,12 @@
 """Running a detector over a data set, in the batches that validation uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import torch
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
@@ -12,22 +15,36 @@ from torch.utils.data import DataLoader
 from detlight.annotations import Annotations, DetectionTable
 from detlight.data.batches import evaluation_batches
 from detlight.data.dataset import DetectionDataset, collate
+from detlight.data.images import load_image
 from detlight.data.proposals import Proposals, cached_selective_search
+from detlight.data.splits import Data
 from detlight.errors import UserError
 from detlight.geometry import frames
 from detlight.inference.predictor import Predictor
+from detlight.models.checkpoints import read_checkpoint
 from detlight.structures import Batch, Detections
 
-GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is faster
+GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is much faster
+
+T = TypeVar("T")
+
+
+def validation_data(checkpoint: str | Path) -> tuple[Data, str | None]:
+    """What a checkpoint's run was validated on, and the folder of its images if the run names one."""
+    data = read_checkpoint(checkpoint).get("config", {}).get("data", {})
+    return data.get("val") or [], data.get("val_images") or data.get("images")
 
 
 def detect_data_set(predictor: Predictor, annotations: Annotations) -> DetectionTable:
     """`annotations` must list the predictor's classes, as `align_classes` makes them."""
     predictor.raise_caps(annotations)
+    predictor.warn_if_shrunk(annotations.sizes.tolist())
+    if predictor.options.tile or predictor.options.tta:
+        return _detect_in_originals(predictor, replace(annotations, pixel_range=predictor.pixel_range))
     needs_proposals = predictor.detector.rpn is None
     proposals = cached_selective_search(annotations, predictor.required_search()) if needs_proposals else None
     batches = _batches(predictor, annotations, proposals, "Detecting")
-    return join_tables([to_table(predictor.detector.predict(batch), batch.indices) for batch in batches])
+    return join_tables([to_table(predictor.predict(batch), batch.indices) for batch in batches])
 
 
 def propose_data_set(predictor: Predictor, annotations: Annotations) -> Proposals:
@@ -65,6 +82,16 @@ def join_tables(tables: Sequence[DetectionTable]) -> DetectionTable:
     return DetectionTable(**{name: np.concatenate([getattr(t, name) for t in tables])[order] for name in names})
 
 
+def _detect_in_originals(predictor: Predictor, annotations: Annotations) -> DetectionTable:
+    """Tiles and augmented views are made from the images at their own size."""
+    images = (load_image(annotations, index) for index in _tracked(range(len(annotations)), "Detecting"))
+    tables = []
+    for index, found in enumerate(predictor.stream(images)):
+        detections = Detections(found.boxes, found.scores, found.labels, found.sigmas).map(lambda rows: rows[None])
+        tables.append(to_table(detections, torch.tensor([index])))
+    return join_tables(tables)
+
+
 def _batches(predictor: Predictor, annotations: Annotations, proposals: Proposals | None, task: str) -> Iterator[Batch]:
     on_gpu = predictor.device.type == "cuda"
     plan = evaluation_batches(annotations, predictor.size, GPU_BATCH_SIZE if on_gpu else 1)
@@ -74,6 +101,10 @@ def _batches(predictor: Predictor, annotations: Annotations, proposals: Proposal
         collate_fn=collate,
         num_workers=GPU_WORKERS if on_gpu else 0,
     )
-    console = Console(stderr=True)
-    for batch in track(loader, task, console=console, transient=True, disable=not console.is_terminal):
+    for batch in _tracked(loader, task):
         yield batch.to(predictor.device)
+
+
+def _tracked(items: Iterable[T], task: str) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, task, console=console, transient=True, disable=not console.is_terminal)

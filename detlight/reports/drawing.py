@@ -1,6 +1,7 @@
 """Boxes drawn on pictures."""
 
 import colorsys
+import io
 import zlib
 from collections.abc import Sequence
 from functools import cache
@@ -114,18 +115,22 @@ def _draw_label(canvas: ImageDraw.ImageDraw, label: str, box: list[int], color: 
 
 
 def save_image(path: str | Path, image: NDArray[np.uint8]) -> None:
-    """Write an RGB image in the format that the file's suffix names, shrunk if that format cannot hold it.
+    """Write an RGB image as `encode_image` gives it. It fails only with a UserError or an OSError."""
+    content = encode_image(path, image)
+    with write_atomically(path) as file:
+        file.write(content)
 
-    It fails only with a UserError or an OSError.
-    """
-    kind = Image.registered_extensions().get(Path(path).suffix.lower())
+
+def encode_image(path: str | Path, image: NDArray[np.uint8]) -> bytes:
+    """An RGB image in the format that the file's suffix names, shrunk if that format cannot hold it."""
+    kind, file = Image.registered_extensions().get(Path(path).suffix.lower()), io.BytesIO()
     if kind not in Image.SAVE:
         raise UserError(f"{path}: cannot write a picture with this suffix; use .png or .jpg")
-    with write_atomically(path) as file:
-        try:
-            picture = Image.fromarray(image)
-            if side := LONGEST_SIDES.get(kind):
-                picture.thumbnail((side, side))
-            picture.save(file, kind, quality=92)
-        except Exception as error:  # encoders raise almost any type
-            raise UserError(f"{path}: cannot write the picture: {error}") from error
+    try:
+        picture = Image.fromarray(image)
+        if side := LONGEST_SIDES.get(kind):
+            picture.thumbnail((side, side))
+        picture.save(file, kind, quality=92)
+    except Exception as error:  # encoders raise almost any type
+        raise UserError(f"{path}: cannot write the picture: {error}") from error
+    return file.getvalue()

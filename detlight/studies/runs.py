@@ -14,6 +14,7 @@ from detlight.config.files import Config, flatten, merge, read_yaml
 from detlight.data.files import read_json
 from detlight.data.sources import read_data
 from detlight.errors import UserError, did_you_mean
+from detlight.inference.switches import split_switches
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import EXTENDED, FILE_KEYS, Identity, is_edit
 from detlight.runs.version_1 import upgrade_config
@@ -104,7 +105,7 @@ def was_scored_in_half_precision(config: Config, results: Config) -> bool:
 
 def postprocess_keys(switches: Config) -> Config:
     """Those of `detlight.load`'s keywords that stand for keys of `model.postprocess`."""
-    return {key: value for key, value in switches.items() if key not in ("svd",)}
+    return split_switches(switches)[1]
 
 
 def last_stage(config: Config) -> Config:

@@ -126,9 +126,9 @@ def _test(trained: RunFolder, fit: Fit, switches: Config, angle: float) -> Score
 
 
 def _detect(predictor: Predictor, annotations: Annotations, frozen: Sequence[str]) -> DetectionTable:
-    """From stored features, if the study's runs share a frozen backbone."""
-    detector = predictor.detector
-    cut = frozen_cut(detector, frozen) if "backbone" in frozen and detector.rpn is not None else None
+    """From stored features, if the study's runs share a frozen backbone that sees the images as in validation."""
+    detector, as_stored = predictor.detector, predictor.options.as_in_validation
+    cut = frozen_cut(detector, frozen) if "backbone" in frozen and detector.rpn is not None and as_stored else None
     features = stored_features(detector, cut, DetectionDataset(annotations, predictor.size), for_training=False)
     if features is None:
         return detect_data_set(predictor, annotations)

@@ -46,6 +46,11 @@ def fail_on_second_call(monkeypatch, owner, name, error):
     monkeypatch.setattr(owner, name, failing)
 
 
+def interrupt_at_second_image(monkeypatch):
+    monkeypatch.setattr("detlight.inference.predictor.GROUP_IMAGES", 1)
+    fail_on_second_call(monkeypatch, Predictor, "stream", KeyboardInterrupt())
+
+
 def test_a_picture_is_shrunk_or_gets_a_shorter_name_if_it_must(run, tmp_path):
     long_names = ["猫" * 82 + f"{number}.png" for number in range(2)]
     for name in long_names:
@@ -71,7 +76,7 @@ def test_a_failure_while_drawing_costs_no_detection_and_the_retry_works(error, r
 
 
 def test_an_interrupted_run_keeps_its_detections_but_not_as_a_whole_result(run, tmp_path, monkeypatch):
-    fail_on_second_call(monkeypatch, Predictor, "__call__", KeyboardInterrupt())
+    interrupt_at_second_image(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         run()
     assert written(tmp_path) == ["unfinished.json"]
@@ -107,7 +112,7 @@ def test_pictures_use_the_flag_or_else_the_checkpoints_threshold(stored, flags, 
 
 def test_an_interrupted_run_leaves_an_earlier_result_alone(run, tmp_path, monkeypatch):
     run("--no-pictures")
-    fail_on_second_call(monkeypatch, Predictor, "__call__", KeyboardInterrupt())
+    interrupt_at_second_image(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         run()
     assert detected_images(tmp_path) == {"a.png", "b.png"}

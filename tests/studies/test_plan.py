@@ -81,6 +81,7 @@ def test_a_name_gives_one_plain_folder(name):
         (HEAD + "variants: {a: {}, b: {model.head.box_loss: GIOULoss}}", "variant 'b'.*Did you mean 'GIoULoss'"),
         (HEAD + "variants: {a: {}, b: {from: a, test: {votng: true}}}", "variant 'b'.*Did you mean 'voting'"),
         (HEAD + "variants: {a: {}, b: {from: a, test: {voting: true}}}", "variant 'b'.*needs variances"),
+        (HEAD + "variants: {a: {}, b: {from: a, test: {tile: yes}}}", "variant 'b': tile: "),
         (HEAD + "variants: {a: {data.val: null}}", "needs data.val"),
         (HEAD + "variants: {a: {trainer.num_nodes: 2}}", "stays on one node"),
     ],

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from detlight import evaluate, study
+from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.models import Backbone
 from detlight.studies.report import files
@@ -22,6 +23,7 @@ VARIANTS = {
     "smooth-L1": {},
     "KL": {"model.head.box_loss": {"class_path": "KLLoss", "weight": {"sweep": [0.5, 1]}}},
     "voted": {"from": "KL", "test": {"voting": True}},
+    "augmented": {"from": "smooth-L1", "test": {"tta": True, "size": 80}},
 }
 
 
@@ -63,6 +65,16 @@ def test_variants_keep_the_trunks_features_and_start_with_fresh_regressors(done,
     assert changed == {"head.regressor.deltas"}
     assert (
         "with this trunk's features, not in training from the start" in (done / "comparison/comparison.md").read_text()
+    )
+
+
+def test_a_variant_with_other_views_of_the_images_does_without_the_stored_features(done, capsys):
+    flags = ["--tta", "--size", "80", "--json"]
+    evaluate.main(["--checkpoint", str(done / "smooth-L1/seed-0/checkpoints/last.ckpt"), *flags])
+    expected = json.loads(capsys.readouterr().out)["AP"]
+    assert results(done / "smooth-L1/seed-0")["AP"] != results(done / "augmented/seed-0")["AP"] == expected
+    assert checkpoint(done / "smooth-L1/seed-0")["detlight"]["largest_image"] == list(
+        max(read_data(SCENES).sizes.tolist(), key=lambda size: size[0] * size[1])
     )
 
 
