@@ -30,6 +30,10 @@ class Archive:
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
+    @property
+    def folder(self) -> Path:
+        return cache_folder() / "data" / self.name.rpartition(".")[0]
+
 
 @dataclass(frozen=True)
 class Named:
@@ -79,9 +83,14 @@ def fetch(name: str, need_images: bool = True) -> tuple[Path, str | None]:
     return found[0], str(_unpacked(named.images)) if named.images and need_images else None
 
 
+def is_cached(name: str) -> bool:
+    """Whether `fetch` would download nothing."""
+    return all(archive.folder.is_dir() for archive in (NAMES[name].annotations, NAMES[name].images) if archive)
+
+
 def _unpacked(archive: Archive) -> Path:
     """The folder appears by a rename, so if it exists it is whole, and a read-only cache needs no lock."""
-    folder = cache_folder() / "data" / archive.name.rpartition(".")[0]
+    folder = archive.folder
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
