@@ -61,7 +61,9 @@ def test_the_data_set_reads_back_as_the_detections_above_the_best_threshold(layo
         assert copy.shape == original.shape == (70, 50, 3) if "rotated" in name else np.array_equal(copy, original)
     assert "Model-labelled" in (tmp_path / "moved/README.md").read_text()
     if layout == "coco":
-        assert sorted(COCO("moved/annotations/instances_train.json").anns) == list(range(1, len(data.boxes) + 1))
+        objects = COCO("moved/annotations/instances_train.json").anns.values()
+        assert len(objects) == len(data.boxes)
+        assert all(each["category_id"] > 0 and each["segmentation"] == [] for each in objects)  # CVAT needs both
 
 
 def test_a_data_set_replaces_no_corrected_label_and_shares_no_folder(run, tmp_path):

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 def _coco(images: Sequence[LabelledImage], classes: Sequence[str], note: str) -> dict[str, str]:
-    """Ids count from 1, since CVAT takes the category 0 for no label."""
+    """Ids count from 1, since CVAT takes the category 0 for no label. It also insists on a `segmentation`."""
     objects = [(image_id, label) for image_id, image in enumerate(images, 1) for label in image.labels]
     content = {
         "info": {"description": note},
@@ -48,6 +48,7 @@ def _coco(images: Sequence[LabelledImage], classes: Sequence[str], note: str) ->
                 "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
                 "area": round((x2 - x1) * (y2 - y1), 2),
                 "iscrowd": 0,
+                "segmentation": [],
                 "score": round(score, 4),
             }
             for number, (image_id, (class_index, (x1, y1, x2, y2), score)) in enumerate(objects, 1)
