@@ -44,14 +44,21 @@ class SmoothL1Loss(_DistanceLoss):
 
 
 class KLLoss(SmoothL1Loss):
-    """Smooth L1 divided by a predicted variance, which has its price (He et al., 2019). It can be negative."""
+    """Smooth L1 divided by a predicted variance, which has its price (He et al., 2019). It can be negative.
+
+    Args:
+        min_coder_weight: The section's `coder_weights` are raised to this, since the variance starts at 1 and so
+            needs deltas of about that size.
+    """
 
     needs_variance = True
-    # The RPN's deltas are a tenth of the head's, so their variance is small and the gradient ten times as large.
-    defaults_under: ClassVar = {"model.rpn": {"weight": 0.1}}
+    defaults_under: ClassVar = {"model.rpn": {"min_coder_weight": 10.0}}
 
-    def __init__(self, weight: float = 1.0, coder: CoderName = "corner", beta: float = 1.0) -> None:
+    def __init__(
+        self, weight: float = 1.0, coder: CoderName = "corner", beta: float = 1.0, min_coder_weight: float = 0.0
+    ) -> None:
         super().__init__(weight, coder, beta)
+        self.min_coder_weight = min_coder_weight
 
     def forward(self, match: BoxMatch) -> Tensor:
         return self.weight * ((-match.log_variances).exp() * self.distances(match) + match.log_variances / 2).sum(-1)

@@ -165,14 +165,17 @@ def _sections(detector: Detector) -> Description:
         for key in section.keys() & STAND_INS.keys():
             if _is_training_only(getattr(part, key, None)):
                 section[key] = {"class_path": STAND_INS[key]}
-        if "box_loss" in section and isinstance(getattr(part, "regressor", None), BoxRegressor):
-            section["box_loss"] = _stand_in(part.regressor.coder_name, part.regressor.log_variances is not None)
+        if "box_loss" in section and isinstance(regressor := getattr(part, "regressor", None), BoxRegressor):
+            section["box_loss"] = _stand_in(regressor.coder_name, regressor.log_variances is not None)
+            if "coder_weights" in section:  # as the loss has raised them
+                section["coder_weights"] = [regressor.coder.position_weight, regressor.coder.size_weight]
     return config
 
 
 def _stand_in(coder: str, variance: bool) -> Description:
     """A stock box loss with the two properties that prediction depends on."""
-    return {"class_path": "KLLoss" if variance else "SmoothL1Loss", "coder": coder}
+    loss = {"class_path": "KLLoss", "min_coder_weight": 0.0} if variance else {"class_path": "SmoothL1Loss"}
+    return {"coder": coder, **loss}
 
 
 def _training_only(detector: Detector) -> tuple[str, ...]:

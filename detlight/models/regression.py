@@ -32,7 +32,8 @@ class BoxRegressor(nn.Module):
         self.coder_name = self.loss.coder or "center"
         if self.coder_name not in CODERS:
             raise UserError(f"{type(self.loss).__name__}.coder must be one of {list(CODERS)}, not {self.coder_name!r}")
-        self.coder = CODERS[self.coder_name](weights)
+        least = max(getattr(inner, "min_coder_weight", 0.0) for inner in loss.modules())
+        self.coder = CODERS[self.coder_name]((max(weights[0], least), max(weights[1], least)))
         self.deltas = output_layer(width, 4 * count, std)
         self.log_variances = output_layer(width, 4 * count, std=0) if self.loss.needs_variance else None
         self.register_buffer("padding_box", torch.tensor(PADDING_BOX), persistent=False)

@@ -16,7 +16,7 @@ from detlight.runs.code import is_users
 from detlight.runs.identity import Identity
 
 # The default weights of these losses in the RPN have changed since. A run that had them keeps them.
-RPN_WEIGHTS = {"KLLoss": 1.0} | dict.fromkeys(("IoULoss", "GIoULoss", "DIoULoss", "CIoULoss"), 10.0)
+RPN_WEIGHTS = dict.fromkeys(("IoULoss", "GIoULoss", "DIoULoss", "CIoULoss"), 10.0)
 # Fixed then, and chosen from the data now.
 CHOSEN = {
     "model.postprocess.max_detections": 100,
@@ -47,6 +47,10 @@ def upgrade(record: dict[str, Any], folder: Path, stage_names: list[str]) -> dic
         for key, path in weights.items()
         if settings[key] in (RPN_WEIGHTS.values() if is_users(path) else [RPN_WEIGHTS.get(path.rpartition(".")[2])])
     ]
+    for key, path in weights.items():  # KL did not yet scale the RPN's deltas
+        if is_users(path) or path.endswith(".KLLoss"):
+            defaults.append(key.replace(".weight", ".min_coder_weight"))
+            settings[defaults[-1]] = 0.0
     extensions = sorted(int(path.name.rpartition("-")[2]) for path in folder.glob("finished-at-step-*[0-9]"))
     return {
         "config": config,

@@ -194,14 +194,30 @@ def test_mistakes_in_a_loss_are_named():
         SumLoss([KLLoss(), SmoothL1Loss()])
 
 
-@pytest.mark.parametrize(("name", "weight"), [(name, 1) for name in PLAIN if "IoU" in name] + [("KLLoss", 0.1)])
-def test_the_plain_line_has_the_weight_for_its_place_and_the_config_shows_it(name, weight):
-    nested = {"class_path": "RotationUncertaintyLoss", "loss": {"class_path": "SumLoss", "losses": [name]}}
+def nested(name):
+    return {"class_path": "RotationUncertaintyLoss", "loss": {"class_path": "SumLoss", "losses": [name]}}
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN if "IoU" in name])
+def test_an_overlap_loss_has_the_weight_for_its_place_and_the_config_shows_it(name):
     detector = tiny_detector(rpn={"box_loss": name}, head={"box_loss": name})
-    assert detector.config["rpn"]["box_loss"]["weight"] == detector.rpn.regressor.loss.weight == weight
-    assert detector.config["head"]["box_loss"]["weight"] == detector.head.regressor.loss.weight == 10 * weight
-    assert build(BoxLoss, nested, "model.rpn.box_loss").loss.losses[0].weight == weight
-    assert build(BoxLoss, {"class_path": name, "weight": 10 * weight}, "model.rpn.box_loss").weight == 10 * weight
+    assert detector.config["rpn"]["box_loss"]["weight"] == detector.rpn.regressor.loss.weight == 1
+    assert detector.config["head"]["box_loss"]["weight"] == detector.head.regressor.loss.weight == 10
+    assert build(BoxLoss, nested(name), "model.rpn.box_loss").loss.losses[0].weight == 1
+    assert build(BoxLoss, {"class_path": name, "weight": 10}, "model.rpn.box_loss").weight == 10
+
+
+@pytest.mark.parametrize("loss", ["KLLoss", nested("KLLoss")])
+def test_kl_in_the_rpn_has_the_head_s_scale_of_deltas_and_the_config_shows_it(loss):
+    unscaled = {"class_path": "KLLoss", "min_coder_weight": 0}
+    line, spelled, before = (
+        tiny_detector(rpn=rpn, head={"box_loss": "KLLoss"})
+        for rpn in ({"box_loss": loss}, {"box_loss": unscaled, "coder_weights": (10, 5)}, {"box_loss": unscaled})
+    )
+    batch = Batch.from_lists(*random_lists())
+    assert line.loss(batch) == spelled.loss(batch) != before.loss(batch)
+    assert "'min_coder_weight': 10.0" in repr(line.config["rpn"])
+    assert (line.head.regressor.coder.position_weight, line.head.regressor.coder.size_weight) == (10, 5)
 
 
 @pytest.mark.parametrize(("gamma", "alpha"), [(2.0, None), (0.5, 0.25)])

@@ -12,12 +12,14 @@ import torch
 import detlight
 from detlight import predict
 from detlight.config.classes import Choice
+from detlight.config.schema import Schema
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
 from detlight.losses import BoxLoss, ClassLoss, CrossEntropyLoss, FocalLoss
 from detlight.models import BoxHead, Detector, Head, IoUAssigner, RandomSampler
 from detlight.models.checkpoints import describe, load_initial_weights, read_checkpoint, rebuild, upgrade_weights
 from detlight.models.pooling import Pooler
+from detlight.runs import version_1
 from detlight.structures import Candidates
 from tests.models.tiny import BACKBONE, RPN, random_batch, tiny_detector
 
@@ -156,6 +158,26 @@ class BareHead(Head):
 def test_a_head_with_other_defaults_or_other_layers_comes_back_the_same(head):
     detector = Detector("abc", BACKBONE, RPN, head)
     assert_predicts_as(rebuild(describe(detector, ImageSize()), trust_code=True), detector)
+
+
+@pytest.mark.parametrize("least", [0, 10])
+def test_the_scale_of_kl_s_deltas_in_the_rpn_is_kept(least):
+    detector = tiny_detector(rpn={"box_loss": {"class_path": "KLLoss", "min_coder_weight": least}}, fast=False)
+    assert_predicts_as(rebuild(describe(detector, ImageSize())), detector)
+
+
+def test_version_1_keeps_its_unscaled_kl_in_the_rpn(released):
+    description = read_checkpoint(released / "weights.ckpt")["detlight"]
+    description["rpn"] |= {"coder": "corner", "variance": True}
+    deltas = {name: value for name, value in description["weights"].items() if name.startswith("rpn.regressor")}
+    description["weights"] |= {name.replace("deltas", "log_variances"): value for name, value in deltas.items()}
+    assert rebuild(description).rpn.regressor.coder.position_weight == 1
+
+    record = json.loads((released / "interrupted/run.json").read_text())
+    record["config"]["model"]["rpn"]["box_loss"] = {"class_path": "detlight.losses.KLLoss", "init_args": {"weight": 1}}
+    identity = version_1.upgrade(record, released / "interrupted", [])["identity"]
+    kept = {key: identity["settings"][key] for key in identity["defaults"]}
+    assert Schema(earlier=kept).resolve(BoxLoss, ["KLLoss"], "model.rpn.box_loss")["min_coder_weight"] == 0
 
 
 def test_a_part_that_was_swapped_in_is_not_saved_as_the_one_that_it_replaced(tmp_path):
