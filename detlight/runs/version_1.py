@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 import zlib
+from abc import ABC
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -82,8 +83,8 @@ def data_checksum(annotations: Annotations) -> int:
 
 def code_checksums(kind: type) -> dict[str, int]:
     """For a class and the user's classes that it derives from: its text, and what that uses from the same file."""
-    own = [each for each in kind.__mro__ if is_users(each.__module__) and each.__module__ not in ("builtins", "abc")]
-    return {f"{each.__module__}.{each.__name__}": _code_checksum(each) for each in own}
+    paths = {f"{each.__module__}.{each.__name__}": each for each in kind.__mro__ if each not in (object, ABC)}
+    return {path: _code_checksum(each) for path, each in paths.items() if is_users(path)}
 
 
 def _code_checksum(kind: type) -> int:
