@@ -14,19 +14,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detlight.geometry import box_areas, box_centers, box_sizes, paired_iou
+from detlight.geometry import box_centers, box_sizes, paired_iou
 
 # Shares of a window's side:
 OVERLAP = 1 / 3  # of neighbouring tiles, at least
-EDGE = 0.01  # a box this close to an inner edge is cut
+EDGE = 0.03  # a box this close to an inner edge is cut
 RIM = 0.15  # a box whose centre is this close to an inner edge is left to the neighbour
 STEP = 0.25  # windows lie on a lattice, so that pieces near each other share one
 ROOM = 0.1  # around a piece in its window, or else the window grows
 
-GROWTH = 2
-LEAST_PIECE_SCORE = 0.05  # that is worth a window
+GROWTH = 1.5
+LEAST_PIECE_SCORE = 0.1  # that is worth a window
 DUPLICATE_IOU = 0.5
-COVERED = 0.8  # share of a box that lies in a whole object's, if it is a piece that stopped short of the edge
 
 Found = dict[str, Tensor]  # one image's boxes, scores, labels and any sigmas
 Detect = Callable[[Iterable[NDArray[np.uint8]]], Iterator[Found]]
@@ -60,7 +59,7 @@ def detect_in_tiles(detect: Detect, pixels: NDArray[np.uint8], tile: int) -> Fou
             pieces = boxes[is_own & is_cut & (found["scores"] >= LEAST_PIECE_SCORE)]
             wanted += [_window_around(piece, window.side, size) for piece in pieces]
         windows = [window for window in dict.fromkeys(wanted) if window not in seen]
-    return _without_duplicates(seen, size)
+    return _without_duplicates(seen)
 
 
 def _starts(length: int, tile: int) -> list[int]:
@@ -82,7 +81,7 @@ def _window_around(piece: Tensor, side: int, size: Tensor) -> Window:
     return _window_around(piece, min(round(GROWTH * side), int(size.max())), size)
 
 
-def _without_duplicates(seen: dict[Window, Found], size: Tensor) -> Found:
+def _without_duplicates(seen: dict[Window, Found]) -> Found:
     """The boxes of one window have been through the model's own NMS, so only other windows' boxes suppress them."""
     joined = {name: torch.cat([found[name] for found in seen.values()]) for name in next(iter(seen.values()))}
     sources = torch.repeat_interleave(torch.tensor([len(found["scores"]) for found in seen.values()]))
@@ -92,9 +91,6 @@ def _without_duplicates(seen: dict[Window, Found], size: Tensor) -> Found:
     for number, window in enumerate(seen):
         own = ranks[sources == number, None]
         others = ranks[(sources != number) & (paired_iou(boxes, window.box) > 0)]
-        iou, areas = paired_iou(boxes[own], boxes[others]), box_areas(boxes[own])
-        shared = iou / (1 + iou) * (areas + box_areas(boxes[others]))
-        is_piece = (shared > COVERED * areas) & (_clearance(boxes[others], window, size) < 0)
         is_better = (others < own) & (labels[others] == labels[own])
-        keep[own[:, 0]] = ~(is_better & ((iou > DUPLICATE_IOU) | is_piece)).any(-1)
+        keep[own[:, 0]] = ~(is_better & (paired_iou(boxes[own], boxes[others]) > DUPLICATE_IOU)).any(-1)
     return {name: rows[order[keep]] for name, rows in joined.items()}
