@@ -7,7 +7,6 @@ import argparse
 import ctypes
 import re
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
@@ -99,24 +97,6 @@ class Case:
         )
 
 
-class OpCount(TorchDispatchMode):
-    """Counts ops, and those whose value or shape a GPU would have to hand back to the host."""
-
-    WAITING = re.compile(r"_local_scalar_dense|nonzero|masked_select|unique|torchvision\.nms|equal")
-
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self.counts: Counter[str] = Counter()
-        with self:
-            work()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        indices = args[1] if op is torch.ops.aten.index.Tensor else ()
-        masked = any(index is not None and index.dtype == torch.bool for index in indices)
-        self.counts.update(ops=1, waits=int(masked or bool(self.WAITING.search(str(op)))))
-        return op(*args, **kwargs or {})
-
-
 def peak_megabytes(work: Work, device: str) -> float:
     """How far memory rises during `work`. On the CPU that is the resident size, which needs Linux."""
     if device == "cuda":
@@ -165,19 +145,14 @@ def main() -> None:
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     backbones = [arguments.only] if arguments.only else ["resnet18", "resnet50"]
     cases = [Case(name, *shape, device) for name in backbones for shape in ((320, 427, 3), (800, 1067, 100))]
-    notes = ["| Step | Peak MB | torchvision | Ops | torchvision | Waits | torchvision |\n|---" + "|--:" * 6 + "|"]
+    notes = ["| Step | Peak MB | torchvision |\n|---|--:|--:|"]
 
     def rows() -> Iterator[Comparison]:
         rounds = 20 if on_gpu else 3
         for case in cases + [replace(cases[-1], images=8)] * on_gpu:
             name, steps = f"{case}, {case.objects} objects each", case.steps()
             yield compare(f"Training step, {name}", *steps, rounds=rounds, wait=wait)
-            counts: list[Counter[str]] = []
-            peaks = [
-                peak_megabytes(lambda step=step, to=counts: to.append(OpCount(step).counts), device) for step in steps
-            ]
-            figures = [*peaks, *(count[key] for key in ("ops", "waits") for count in counts)]
-            notes.append(f"| {name} | " + " | ".join(f"{figure:,.0f}" for figure in figures) + " |")
+            notes.append(f"| {name} | " + " | ".join(f"{peak_megabytes(step, device):,.0f}" for step in steps) + " |")
             if on_gpu and case.height == 800:
                 torch.compiler.reset()
                 yield compare(f"Step with CUDA graphs, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
