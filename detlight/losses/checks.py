@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from detlight.coders import CODERS
 from detlight.errors import UserError
 from detlight.losses.base import BoxLoss, BoxMatch
+from detlight.losses.state import state_kept
 
 
 @torch.inference_mode(False)
@@ -33,12 +34,13 @@ def _check(loss: BoxLoss, match: BoxMatch) -> None:
     if for_variances is not None and not loss.needs_variance:
         raise UserError(f"{name} uses match.log_variances, which stay zero unless it sets needs_variance = True")
     used = deepcopy(loss)
-    _values(used, match)
+    with state_kept(used):
+        _values(used, match)
     for buffer, start in zip(used.buffers(), loss.buffers(), strict=False):
         buffer.data = start.clone()
     if not torch.allclose(values, _values(used, match), rtol=0, atol=0, equal_nan=True):
         reason = "which validation would change and a resumed run would lose"
-        raise UserError(f"{name} keeps a state, {reason}: store it with register_buffer, or use match.progress")
+        raise UserError(f"{name} keeps a state, {reason}: store it in a buffer or in an attribute of self")
     if isinstance(weight := getattr(loss, "weight", None), int | float) and weight != 1 and not _hands_on(loss):
         heavier = deepcopy(loss)
         heavier.weight = weight + 1

@@ -10,6 +10,11 @@ from detlight.losses.base import BoxLoss, BoxMatch
 
 
 class _DistanceLoss(BoxLoss):
+    """
+    Args:
+        coder: `center` regresses the centre and the logarithm of the size; `corner` regresses each edge.
+    """
+
     def __init__(self, weight: float = 1.0, coder: CoderName = "center") -> None:
         super().__init__(weight)
         self.coder = coder
@@ -30,7 +35,11 @@ class L2Loss(_DistanceLoss):
 
 
 class SmoothL1Loss(_DistanceLoss):
-    """Quadratic below `beta` and linear above (Girshick, 2015). The paper's `beta` is 1, torchvision's 1/9."""
+    """Quadratic below `beta` and linear above (Girshick, 2015).
+
+    Args:
+        beta: The paper's is 1, and torchvision's 1/9.
+    """
 
     def __init__(self, weight: float = 1.0, coder: CoderName = "center", beta: float = 1 / 9) -> None:
         super().__init__(weight, coder)

@@ -12,7 +12,11 @@ from detlight.losses.distance import SmoothL1Loss
 
 
 class SumLoss(BoxLoss):
-    """The sum of `losses`, each with its own weight."""
+    """The sum of several losses.
+
+    Args:
+        losses: Each with its own weight. They must agree on the coder.
+    """
 
     def __init__(self, losses: list[BoxLoss], weight: float = 1.0) -> None:
         super().__init__(weight)
@@ -36,14 +40,17 @@ class RotationUncertaintyLoss(BoxLoss):
         loss: The loss to gate; smooth L1 if left out.
         delta: The angle in degrees at which trust has fallen to an IoU of 0.5.
         weight: Scales the loss against the classification loss.
+        renormalize: Scale up the boxes that pass the gate, so that the gate does not also weaken the loss as a whole.
     """
 
-    def __init__(self, loss: BoxLoss | None = None, delta: float = 10.0, weight: float = 1.0) -> None:
+    def __init__(
+        self, loss: BoxLoss | None = None, delta: float = 10.0, weight: float = 1.0, renormalize: bool = False
+    ) -> None:
         super().__init__(weight)
         if not 0 < delta <= 45:
             raise UserError(f"RotationUncertaintyLoss needs a delta above 0 and up to 45 degrees, not {delta}")
         self.loss = SmoothL1Loss() if loss is None else loss
-        self.delta = delta
+        self.delta, self.renormalize = delta, renormalize
         self.coder, self.needs_variance = self.loss.coder, self.loss.needs_variance
 
     def certainty(self, degrees: Tensor) -> Tensor:
@@ -54,4 +61,5 @@ class RotationUncertaintyLoss(BoxLoss):
     def forward(self, match: BoxMatch) -> Tensor:
         certainty = self.certainty(match.angles)
         regress = (paired_iou(match.boxes, match.target_boxes) < certainty) | (certainty == 1)
-        return self.weight * regress * self.loss(match)
+        scale = match.valid.sum() / (regress & match.valid).sum().clamp(min=1) if self.renormalize else 1
+        return self.weight * scale * regress * self.loss(match)

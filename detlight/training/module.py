@@ -22,6 +22,7 @@ from detlight.data.dataset import DetectionDataset
 from detlight.errors import UserError
 from detlight.inference.features import StoredFeatures, frozen_cut, stored_inputs
 from detlight.losses.checks import check_box_losses
+from detlight.losses.state import read_state, write_state
 from detlight.models import RPN, Backbone, BoxHead, Detector, Head, LossReport, Postprocessor
 from detlight.models.checkpoints import describe, load_initial_weights, upgrade_weights
 from detlight.models.fast import accelerate
@@ -227,6 +228,7 @@ class DetectionModule(LightningModule):
         checkpoint["detlight"] = describe(predictor, data.size, data.train.category_ids, data.search, weights)
         checkpoint["detlight"]["pixel_range"] = data.train.pixel_range
         checkpoint["detlight"]["largest_image"] = max(data.train.sizes.tolist(), key=math.prod)
+        checkpoint["loss_state"] = read_state(self.detector)
         # Loading it again needs neither the network nor the files that the run began with.
         fresh = {"weights": None, "backbone": checkpoint["detlight"]["backbone"]}
         checkpoint["hyper_parameters"] = {name: fresh.get(name, value) for name, value in self.hparams.items()}
@@ -235,6 +237,8 @@ class DetectionModule(LightningModule):
         if not hasattr(self, "detector") and not checkpoint.get("hyper_parameters"):
             raise UserError("this checkpoint has no hyperparameters; give it to detlight.load or as model.weights")
         self.build_detector(checkpoint["detlight"]["classes"])
+        device = self._trainer.strategy.root_device if self._trainer else None
+        write_state(self.detector, checkpoint.get("loss_state", {}), device)
         if checkpoint["detlight"]["version"] == 1:
             checkpoint["state_dict"] = upgrade_weights(checkpoint["state_dict"])
 

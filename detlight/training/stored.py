@@ -17,7 +17,7 @@ PARTS = {"body": ("backbone.body.", "backbone.mean", "backbone.std"), "backbone"
 PARTS["rpn"] = ("backbone.", "rpn.")
 # How a part is trained, and what comes after the body, changes nothing that is stored.
 UNRELATED = ("backbone.frozen_stride", "rpn.samples", "rpn.positive_", "rpn.negative_")
-AFTER_THE_BODY = ("backbone.neck", "backbone.fpn_channels")
+AFTER_THE_BODY = ("backbone.neck", "backbone.fpn_channels", "backbone.strides")
 
 
 def stored_features(
@@ -48,4 +48,4 @@ def _key(detector: Detector, data: list[Any], cut: Cut, variety: Any) -> str:
         timm.__version__,
         *map(code.class_digest, classes),
     ]
-    return contents.digest([cut, variety, settings, precision, *software, *data, *weights])
+    return contents.digest([cut, variety, settings, detector.backbone.picks, precision, *software, *data, *weights])

@@ -10,6 +10,7 @@ from torch import Tensor
 from detlight.annotations import Annotations, DetectionTable
 from detlight.inference.datasets import join_tables, to_table
 from detlight.inference.features import stored_inputs
+from detlight.losses.state import state_kept
 from detlight.metrics.scoring import Scores, score
 from detlight.models.detector import Detector
 from detlight.runs.metrics_file import Row
@@ -35,7 +36,7 @@ def validate_batch(
     detector: Detector, batch: Batch, progress: Tensor, stored: dict[str, Any] | None = None
 ) -> ValidatedBatch:
     """In float32 whatever the precision of training, as `evaluate` and a study's test-time variants are."""
-    with torch.autocast(batch.images.device.type, enabled=False):
+    with torch.autocast(batch.images.device.type, enabled=False), state_kept(detector):
         inputs = stored or stored_inputs(detector, batch) or {"features": detector.features(batch)}
         report = detector.measure(batch, progress, **inputs)
         detections = None if detector.head is None else to_table(detector.predict(batch, **inputs), batch.indices)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -173,6 +174,8 @@ def test_rotation_uncertainty_stops_regressing_boxes_that_are_close_enough():
     ones, target = torch.ones(2, 4), torch.tensor([0.0, 0, 10, 10])
     match = BoxMatch(ones, 0 * ones, boxes, target, 0 * ones, torch.full((2,), 8.0))
     assert RotationUncertaintyLoss(losses.L1Loss())(match).tolist() == [4, 0]
+    match = replace(match, valid=torch.ones(2, dtype=torch.bool))
+    assert RotationUncertaintyLoss(losses.L1Loss(), renormalize=True)(match).tolist() == [8, 0]
 
 
 def test_the_choice_of_loss_changes_no_initial_weight():

@@ -42,6 +42,14 @@ class InAttribute(Rebinding):
         self.mean = 1.0
 
 
+class OnItsClass(BoxLoss):
+    mean = 1.0
+
+    def forward(self, match):
+        OnItsClass.mean /= 2
+        return match.deltas.sum(-1) / self.mean
+
+
 def matches(detector, loss, batch):
     seen = []
     loss.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -114,6 +122,7 @@ def test_only_training_on_positives_moves_a_running_mean(loss, compiled):
     assert report.metrics["head_box_progress"] == 0.75
 
 
-def test_a_state_outside_a_buffer_is_refused():
-    with pytest.raises(UserError, match=r"InAttribute keeps a state.*register_buffer"):
-        check_box_losses(tiny_detector(rpn={"box_loss": {"class_path": "SumLoss", "losses": [InAttribute]}}))
+def test_only_a_state_that_cannot_be_saved_is_refused():
+    check_box_losses(tiny_detector(rpn={"box_loss": {"class_path": "SumLoss", "losses": [InAttribute]}}))
+    with pytest.raises(UserError, match="OnItsClass keeps a state"):
+        check_box_losses(tiny_detector(head={"box_loss": OnItsClass}))

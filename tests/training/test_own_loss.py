@@ -3,10 +3,13 @@
 import sys
 
 import pytest
+import torch
 
 from detlight import fit
 from detlight.errors import UserError
+from detlight.losses import L1Loss
 from detlight.runs.metrics_file import read_rows
+from tests.training import support
 
 FILE = """
 from detlight.losses import BoxLoss
@@ -119,3 +122,18 @@ def test_the_second_fit_of_one_process_trains_the_edited_code(train, tmp_path):
         folder = (tmp_path / "run").rename(tmp_path / str(scale))
         box_losses.append(read_rows(folder / "metrics.csv")[0]["train/head_box"])
     assert box_losses[1] == pytest.approx(2 * box_losses[0])
+
+
+class RunningMean(L1Loss):
+    def forward(self, match):
+        losses = super().forward(match)
+        self.mean = 0.5 * getattr(self, "mean", 1.0) + 0.5 * losses.mean().detach()
+        return losses / self.mean
+
+
+def test_a_state_in_a_plain_attribute_survives_a_resume_and_is_not_moved_by_validation(tmp_path):
+    settings = {"model.head.box_loss": f"{__name__}.RunningMean", "trainer.max_steps": 4}
+    assert support.fit(tmp_path / "whole", settings | {"data.val": "null"}) == 0
+    assert [support.fit(tmp_path / "cut", settings | {"trainer.max_time": "00:00:00:00"}) for _ in range(4)][-1] == 0
+    weights = (support.checkpoint(tmp_path / name)["state_dict"] for name in ("whole", "cut"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
