@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -94,7 +93,7 @@ def test_predict_writes_detections_and_pictures_and_survives_a_damaged_file(chec
 
 class Trap:
     def __reduce__(self):
-        return sys.exit, ("the checkpoint ran code",)
+        return exec, ("raise SystemExit('the checkpoint ran code')",)
 
 
 @pytest.mark.parametrize(

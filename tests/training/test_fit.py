@@ -139,8 +139,8 @@ def test_each_start_without_a_run_dir_gets_a_new_folder(tmp_path, monkeypatch):
 def test_a_non_finite_loss_is_named_and_never_saved(tmp_path, monkeypatch):
     measure, seen = Detector.measure, []
 
-    def failing(self, *arguments):
-        report, batch = measure(self, *arguments), arguments[0]
+    def failing(self, batch, *arguments, **inputs):
+        report = measure(self, batch, *arguments, **inputs)
         if self.training:
             seen.append(batch.indices.tolist())
             report.terms["head_box"] = report.terms["head_box"] * (math.nan if len(seen) == 5 else 1)

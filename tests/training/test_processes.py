@@ -172,8 +172,8 @@ def detect_nothing_in_the_last_image():
     leave_the_weights_alone()
     predict = Detector.predict
 
-    def blind(self, batch):
-        detections = predict(self, batch)
+    def blind(self, batch, **inputs):
+        detections = predict(self, batch, **inputs)
         detections.labels[batch.indices == 4] = 0
         return detections
 
