@@ -1,4 +1,4 @@
-# Faster R-CNN for a few hundred photos and two CPU cores: three stages of ResNet-18, a narrow pyramid, few regions.
+# Faster R-CNN for a few hundred photos and two CPU cores: three stages of ResNet-18, a narrow pyramid, few RoIs.
 trainer:
   max_epochs: 12
   check_val_every_n_epoch: 4

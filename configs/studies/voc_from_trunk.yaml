@@ -1,4 +1,4 @@
-# The variants of voc_from_start.yaml, each a box head on the trunk of voc_screen.yaml.
+# The variants of voc_from_start.yaml and two more heads, each on the trunk of voc_screen.yaml.
 base: ../voc/small.yaml
 trunk: {}
 common:
@@ -9,7 +9,6 @@ common:
 seeds: [0, 1, 2]
 variants:
   smooth-L1: {}
-  GIoU: {model.head.box_loss: GIoULoss}
   KL: {model.head.box_loss: KLLoss}
   weak box loss: {model.head.box_loss.weight: 0.05}  # a known handicap
   cascade: {model.head: CascadeHead}
