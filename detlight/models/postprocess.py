@@ -13,7 +13,7 @@ from detlight.structures import Batch, Candidates, Detections, take
 
 SMALLEST_SIDE = 0.01
 SMALLEST_DECAYED_SCORE = 0.001
-NO_VARIANCES = "variance voting needs variances: train with model.head.box_loss: KLLoss"
+NO_VARIANCES = "variance voting needs variances: train with model.head.box_loss: KLLoss, or turn voting off"
 
 
 class Postprocessor(nn.Module):
