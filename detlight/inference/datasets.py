@@ -22,6 +22,7 @@ from detlight.errors import UserError
 from detlight.geometry import frames
 from detlight.inference.predictor import Predictor
 from detlight.models.checkpoints import read_checkpoint
+from detlight.precision import tf32
 from detlight.structures import Batch, Detections
 
 GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is much faster
@@ -47,6 +48,7 @@ def detect_data_set(predictor: Predictor, annotations: Annotations) -> Detection
     return join_tables([to_table(predictor.predict(batch), batch.indices) for batch in batches])
 
 
+@tf32(False)
 def propose_data_set(predictor: Predictor, annotations: Annotations) -> Proposals:
     """The RPN's proposals for each image, best first, in original pixels."""
     if predictor.detector.rpn is None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -22,11 +23,13 @@ from detlight.inference.caps import automatic_caps, caps_for
 from detlight.inference.switches import Options, split_switches
 from detlight.inference.tiles import Found, detect_in_tiles
 from detlight.inference.views import Source, detect_in_views, views_of
+from detlight.memory import memory_explained
 from detlight.models.checkpoints import read_checkpoint, rebuild
 from detlight.models.compression import compress_head
 from detlight.models.detector import Detector
 from detlight.models.fast import accelerate, fix_weights
 from detlight.models.regression import BoxRegressor
+from detlight.precision import tf32
 from detlight.structures import Batch, Detections
 
 ImageLike = str | os.PathLike[str] | np.ndarray | Tensor | Image.Image
@@ -106,7 +109,7 @@ class Predictor:
 
     def predict(self, batch: Batch) -> Detections:
         """For images that are resized already; without tiles and augmentation."""
-        with self._precision():
+        with self._running():
             return self.detector.predict(batch)
 
     def warn_if_shrunk(self, sizes: Iterable[Sequence[int]]) -> None:
@@ -134,7 +137,7 @@ class Predictor:
     def _detect(self, images: Sequence[NDArray[np.uint8]], size: ImageSize) -> Iterator[Found]:
         search = self.required_search() if self.detector.rpn is None else None
         sources = [Source(pixels, selective_search(pixels, search) if search else None) for pixels in images]
-        with self._precision():
+        with self._running():
             return iter(detect_in_views(self.detector, sources, views_of(size, self.options)))
 
     def _detect_in_tiles(self, pixels: NDArray[np.uint8]) -> Found:
@@ -147,8 +150,11 @@ class Predictor:
 
         return detect_in_tiles(detect, pixels, self.options.tile)
 
-    def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.options.precision == "bf16")
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        precision = torch.autocast(self.device.type, torch.bfloat16, enabled=self.options.precision == "bf16")
+        with precision, tf32(False), memory_explained("prediction", "lower --size (in Python, size=)"):
+            yield
 
 
 @torch.inference_mode(False)  # finding the short cuts needs a graph

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from detlight.errors import UserError
 from detlight.losses.base import Match
+from detlight.precision import tf32
 
 
 @dataclass
@@ -26,7 +27,7 @@ class LossReport:
 
     def add_loss(self, name: str, loss: nn.Module, match: Match, samples: Tensor) -> None:
         """Add the sum of `loss` over the real rows of `match`, divided by the number of `samples` (a mask)."""
-        with torch.autocast(samples.device.type, enabled=False):
+        with torch.autocast(samples.device.type, enabled=False), tf32(False):
             values = call_guarded(loss, match.valid, match)
         if values.shape != match.valid.shape:
             kind, shape = type(loss).__name__, list(values.shape)

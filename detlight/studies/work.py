@@ -23,6 +23,7 @@ from detlight.inference.datasets import detect_data_set, join_tables, to_table
 from detlight.inference.features import frozen_cut, stored_inputs
 from detlight.inference.predictor import Predictor, load
 from detlight.metrics.scoring import Scores, score
+from detlight.precision import tf32
 from detlight.runs import signals
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import describe_changes
@@ -125,6 +126,7 @@ def _test(trained: RunFolder, fit: Fit, switches: Config, angle: float) -> Score
     return score(annotations, _detect(predictor, annotations, model["frozen"] if model["cache_features"] else ()))
 
 
+@tf32(False)
 def _detect(predictor: Predictor, annotations: Annotations, frozen: Sequence[str]) -> DetectionTable:
     """From stored features, if the study's runs share a frozen backbone that sees the images as in validation."""
     detector, as_stored = predictor.detector, predictor.options.as_in_validation

@@ -7,6 +7,8 @@ from it, whatever the number of devices was before.
 import logging
 import math
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -21,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from detlight.config.files import listed
 from detlight.errors import UserError
+from detlight.precision import tf32
 from detlight.training import ranks
 from detlight.training.datamodule import DetectionData
 
@@ -121,6 +124,9 @@ class Trainer(pl.Trainer):
         if isinstance(self.strategy, DDPStrategy):  # nearly all buffers are constant, so not worth sending each step
             renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters  # in newer torch
             self.strategy._ddp_kwargs.setdefault("forward_sync_buffers" if renamed else "broadcast_buffers", False)
+            self.strategy._ddp_kwargs.setdefault("gradient_as_bucket_view", True)
+            if type(self.strategy)._setup_model is DDPStrategy._setup_model:
+                self.strategy._setup_model = partial(_wrap_in_ddp, self.strategy)  # type: ignore[method-assign]
 
     def move_to(self, step: int) -> None:
         """Make `fit` go on after `step` finished steps."""
@@ -146,6 +152,11 @@ class _EpochLoop(_TrainingEpochLoop):
         done = self.global_step % self.trainer.steps_per_epoch
         _set(self.batch_progress.current, done * self.trainer.accumulate_grad_batches)
 
+    def advance(self, data_fetcher: Any) -> None:
+        """One pass. Under mixed precision, the only products left in float32 are those that should be exact."""
+        with tf32(True) if self.trainer.precision == "32-true" else nullcontext():
+            super().advance(data_fetcher)
+
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Validate only between optimiser steps, and always after the last."""
         if not self.trainer.enable_validation or self._should_accumulate():
@@ -157,6 +168,11 @@ class _EpochLoop(_TrainingEpochLoop):
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Left out: it makes the host wait for the GPU in every step, and hears only the first rank."""
+
+
+def _wrap_in_ddp(strategy: DDPStrategy, model: torch.nn.Module) -> DistributedDataParallel:
+    """Lightning does so on a side stream. Every gradient is then added on that one, and torch warns of the waits."""
+    return DistributedDataParallel(model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs)
 
 
 def _set(progress: Any, count: int) -> None:

@@ -11,8 +11,10 @@ from detlight.annotations import Annotations, DetectionTable
 from detlight.inference.datasets import join_tables, to_table
 from detlight.inference.features import stored_inputs
 from detlight.losses.state import state_kept
+from detlight.memory import memory_explained
 from detlight.metrics.scoring import Scores, score
 from detlight.models.detector import Detector
+from detlight.precision import tf32
 from detlight.runs.metrics_file import Row
 from detlight.structures import Batch
 
@@ -35,8 +37,10 @@ class Validation:
 def validate_batch(
     detector: Detector, batch: Batch, progress: Tensor, stored: dict[str, Any] | None = None
 ) -> ValidatedBatch:
-    """In float32 whatever the precision of training, as `evaluate` and a study's test-time variants are."""
-    with torch.autocast(batch.images.device.type, enabled=False), state_kept(detector):
+    """In true float32 whatever the precision of training, as `evaluate` and a study's test-time variants are."""
+    advice = "lower data.val_batch_size" if len(batch.sizes) > 1 else "lower data.size"
+    float32 = torch.autocast(batch.images.device.type, enabled=False)
+    with float32, tf32(False), state_kept(detector), memory_explained("validation", advice):
         inputs = stored or stored_inputs(detector, batch) or {"features": detector.features(batch)}
         report = detector.measure(batch, progress, **inputs)
         detections = None if detector.head is None else to_table(detector.predict(batch, **inputs), batch.indices)
