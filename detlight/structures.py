@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from detlight.errors import UserError
 
@@ -59,6 +60,15 @@ class Candidates(NamedTuple):
     sigmas: Tensor | None = None  # [B, P, K, 4]
 
 
+class Extent(NamedTuple):
+    """The padded sizes of a batch."""
+
+    height: int
+    width: int
+    objects: int
+    proposals: int
+
+
 @dataclass
 class _Tensors:
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
@@ -93,6 +103,30 @@ class Batch(_Tensors):
         """[B, G] the rows to train on."""
         return (self.labels > 0) & ~self.ignored
 
+    @property
+    def extent(self) -> Extent:
+        proposals = 0 if self.proposals is None else self.proposals.shape[1]
+        return Extent(self.images.shape[2], self.images.shape[3], self.boxes.shape[1], proposals)
+
+    def padded(self, extent: Extent) -> Self:
+        """With more padding, wherever `extent` is larger than its own."""
+        down, right, objects, proposals = (max(0, new - own) for new, own in zip(extent, self.extent, strict=True))
+
+        def more_boxes(boxes: Tensor, count: int) -> Tensor:
+            return torch.cat([boxes, boxes.new_tensor(PADDING_BOX).expand(len(boxes), count, 4)], dim=1)
+
+        batch = replace(
+            self,
+            images=pad(self.images, (0, right, 0, down)),
+            boxes=more_boxes(self.boxes, objects),
+            labels=pad(self.labels, (0, objects)),
+            ignored=pad(self.ignored, (0, objects)),
+        )
+        if self.proposals is not None and self.proposals_valid is not None:
+            batch.proposals = more_boxes(self.proposals, proposals)
+            batch.proposals_valid = pad(self.proposals_valid, (0, proposals))
+        return batch
+
     @classmethod
     def from_lists(cls, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None) -> "Batch":
         """Pad torchvision's input lists, without resizing.
@@ -123,7 +157,7 @@ class Batch(_Tensors):
             original_sizes=values("original_size", sizes),
             boxes=rows("boxes", torch.tensor(PADDING_BOX)),
             labels=labels,
-            ignored=torch.nn.functional.pad(crowds, (0, labels.shape[1] - crowds.shape[1])),
+            ignored=pad(crowds, (0, labels.shape[1] - crowds.shape[1])),
             angles=values("angle", torch.zeros(len(images))),
             seeds=values("seed", torch.randint(2**31, (len(images),))),
             indices=values("index", torch.arange(len(images))),

@@ -16,7 +16,8 @@ from detlight.data.dataset import DetectionDataset, collate
 from detlight.data.settings import Augmentation
 from detlight.inference.feature_file import LIMIT_VARIABLE, Entry, FeatureFile, open_features, store_features
 from detlight.models import Backbone, Detector
-from detlight.structures import PADDING_BOX, ROW_MULTIPLE, SIZE_MULTIPLE, Batch, RoIs, round_up
+from detlight.precision import tf32
+from detlight.structures import PADDING_BOX, ROW_MULTIPLE, SIZE_MULTIPLE, Batch, Extent, RoIs, round_up
 
 Cut = Literal["body", "backbone", "rpn"]  # the last part whose output is stored
 Keys = Sequence[tuple[int, int]]  # the epoch and the image of each sample
@@ -33,6 +34,12 @@ class StoredBatch(Batch):
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **tensors, maps=[change(level) for level in self.maps])  # type: ignore[arg-type]
+
+    def padded(self, extent: Extent) -> Self:
+        batch, (height, width, *_) = super().padded(extent), self.extent
+        down, right = batch.extent.height - height, batch.extent.width - width
+        margins = ((0, right * level.shape[3] // width, 0, down * level.shape[2] // height) for level in self.maps)
+        return replace(batch, maps=list(map(nn.functional.pad, self.maps, margins)))
 
 
 def stored_inputs(detector: Detector, batch: Batch) -> dict[str, Any]:
@@ -74,6 +81,7 @@ class StoredFeatures:
         self.flips = list(product(*([flip for flip in (False, True) if chance != 1 - flip] for chance in chances)))
         self.file: FeatureFile | None = None
 
+    @tf32(False)  # they may be scored
     def fill(self, detector: Detector, key_of: Callable[[Cut, Any], str], for_training: bool) -> bool:
         """Open or compute the file, and return whether there is one. `key_of` names the data and a cut of the model."""
         key = key_of(self.cut, (self.flips, for_training and self.cut == "rpn"))

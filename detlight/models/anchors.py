@@ -22,14 +22,27 @@ class Anchors(nn.Module):
         half = torch.stack([(1 / stretch) * sides, stretch * sides], dim=-1).flatten(1, 2) / 2
         self.register_buffer("shapes", torch.cat([-half, half], dim=-1).round(), persistent=False)
         self.levels, self.per_cell = self.shapes.shape[:2]
+        self._grids: dict[tuple[object, ...], Tensor] = {}
 
     def forward(self, image_shape: Sequence[int], map_shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """For each level, [height * width * A, 4] anchors in that order."""
-        anchors = []
-        for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True):
-            y_step, x_step = image_shape[0] // height, image_shape[1] // width
-            ys = torch.arange(0, height * y_step, y_step, dtype=torch.float32, device=shapes.device)
-            xs = torch.arange(0, width * x_step, x_step, dtype=torch.float32, device=shapes.device)
-            y, x = torch.meshgrid(ys, xs, indexing="ij")
-            anchors.append((torch.stack([x, y, x, y], dim=-1)[:, :, None] + shapes).flatten(0, 2))
-        return anchors
+        grid = self._grid if torch.compiler.is_compiling() else self._cropped_grid
+        return [
+            (grid(height, width, image_shape[0] // height, image_shape[1] // width) + shapes).flatten(0, 2)
+            for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True)
+        ]
+
+    def _grid(self, height: int, width: int, y_step: int, x_step: int) -> Tensor:
+        """[height, width, 1, 4] each cell's x, y, x and y."""
+        ys = torch.arange(0, height * y_step, y_step, dtype=torch.float32, device=self.shapes.device)
+        xs = torch.arange(0, width * x_step, x_step, dtype=torch.float32, device=self.shapes.device)
+        y, x = torch.meshgrid(ys, xs, indexing="ij")
+        return torch.stack([x, y, x, y], dim=-1)[:, :, None]
+
+    def _cropped_grid(self, height: int, width: int, *steps: int) -> Tensor:
+        """The largest grid so far serves all smaller images, so hundreds of shapes need the memory of one."""
+        key = steps, self.shapes.device
+        rows, columns = self._grids[key].shape[:2] if key in self._grids else (0, 0)
+        if rows < height or columns < width:
+            self._grids[key] = self._grid(max(rows, height), max(columns, width), *steps)
+        return self._grids[key][:height, :width]

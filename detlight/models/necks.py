@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
+import torch
 from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
@@ -34,8 +36,10 @@ class FeaturePyramid(Neck):
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         merged = [lateral(level) for lateral, level in zip(self.lateral, maps, strict=True)]
-        for fine in reversed(range(len(merged) - 1)):
-            merged[fine] += interpolate(merged[fine + 1], size=merged[fine].shape[-2:])
+        # CUDA's autocast would upsample in float32. torch.export cannot save a block that turns it off needlessly.
+        with torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else nullcontext():
+            for fine in reversed(range(len(merged) - 1)):
+                merged[fine] += interpolate(merged[fine + 1], size=merged[fine].shape[-2:])
         return [output(level) for output, level in zip(self.output, merged, strict=True)]
 
 

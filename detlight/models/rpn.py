@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, max_pool2d
 
 from detlight.config.bounds import Count, Fraction, PositiveFraction
 from detlight.config.build import build
@@ -152,7 +152,8 @@ class RPN(nn.Module):
     def _levels(self, features: list[Tensor], batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """The feature maps, with coarser ones subsampled from the last, and their anchors."""
         while len(features) < self.anchors.levels:
-            features = [*features, features[-1][..., ::2, ::2]]
+            # Unlike a strided view, its layout does not depend on whether a side is odd.
+            features = [*features, max_pool2d(features[-1], 1, 2)]
         return features, self.anchors(batch.images.shape[-2:], [feature.shape[-2:] for feature in features])
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from detlight.config.build import build
 from detlight.config.classes import Choice
 from detlight.data.batches import evaluation_batches, training_batches
 from detlight.data.dataset import DetectionDataset, collate
+from detlight.data.extents import CoarsePadding, extents_vary
 from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.settings import Augmentation, ImageSize
@@ -47,7 +49,7 @@ class DetectionData(LightningDataModule):
         images: The images' folder, if the layout does not tell.
         val_images: The same for `val`; by default `images`.
         batch_size: Images in one optimiser step, over all devices.
-        max_images_per_device: Above this, gradients are accumulated. Lower it when memory runs out.
+        max_images_per_device: Above this, gradients are accumulated. `auto` takes what fits the GPU's memory.
         val_batch_size: On each device.
         num_workers: Loader processes for each device; null for none on a CPU and up to 8 on a GPU. It changes no batch.
         augmentation: Null leaves only the resizing.
@@ -123,6 +125,10 @@ class DetectionData(LightningDataModule):
     def steps_per_epoch(self) -> int:
         return self._position[1] if self._position else math.ceil(len(self.train) / self.batch_size)
 
+    @cached_property
+    def extents_vary(self) -> bool:
+        return extents_vary(self.training_set(self.train, self.proposals[0]))
+
     def passes_needed(self, devices: int, at_least: int = 1) -> int:
         """The fewest equal parts of a batch that fit the devices and leave none of them idle."""
         for parts in range(at_least, self.batch_size // devices + 1):
@@ -185,7 +191,8 @@ class DetectionData(LightningDataModule):
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     def _loader(self, dataset: DetectionDataset, share: "_Share", for_training: bool = False) -> DataLoader:
-        store = getattr(self.trainer and self.trainer.lightning_module, "stored_features", None)
+        module = self.trainer and self.trainer.lightning_module
+        store = getattr(module, "stored_features", None)
         if store and (key := (dataset.annotations is self.train, for_training)) not in self._stored:
             start = time.monotonic()
             self._stored[key] = ranks.together(lambda: store(dataset, for_training))
@@ -193,11 +200,12 @@ class DetectionData(LightningDataModule):
         on_gpu, workers = self._device.type == "cuda", self.num_workers
         if workers is None:  # on a CPU, the model needs every core
             workers = min(MOST_WORKERS, ranks.own_cores(self.trainer.num_devices)) if self.trainer and on_gpu else 0
+        needs_few_shapes = for_training and getattr(module, "uses_cuda_graphs", False)
         return DataLoader(
             (store and self._stored[key]) or _Batches(dataset),
             sampler=share,
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=CoarsePadding(dataset) if needs_few_shapes else _as_it_is,
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=shield_worker,

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
-from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -23,12 +22,13 @@ from detlight.errors import UserError
 from detlight.inference.features import StoredFeatures, frozen_cut, stored_inputs
 from detlight.losses.checks import check_box_losses
 from detlight.losses.state import read_state, write_state
-from detlight.models import RPN, Backbone, BoxHead, Detector, Head, LossReport, Postprocessor
+from detlight.models import RPN, Backbone, BoxHead, Detector, Head, Postprocessor
 from detlight.models.checkpoints import describe, load_initial_weights, upgrade_weights
 from detlight.models.fast import accelerate
 from detlight.models.regression import BoxRegressor
 from detlight.structures import Batch
 from detlight.training import ranks
+from detlight.training.compiled import keep_gradients, measure, measure_compiled
 from detlight.training.datamodule import DetectionData
 from detlight.training.optimization import Optimization, update_average
 from detlight.training.step_log import StepLog
@@ -131,8 +131,11 @@ class DetectionModule(LightningModule):
             raise UserError(f"the data has the classes {self.data.classes}, and the detector {self.detector.classes}")
         if getattr(self.trainer.strategy, "_layer_sync", None):
             self.trainer.strategy._layer_sync = _SyncNorms()  # type: ignore[attr-defined]
-        if self.settings["compile"] == "cuda_graphs" and self.trainer.accumulate_grad_batches > 1:
-            raise UserError("model.compile: cuda_graphs cannot accumulate gradients, which each replay overwrites")
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        """The DetectionData then pads its training batches to few shapes."""
+        return self.settings["compile"] == "cuda_graphs"
 
     @property
     def data(self) -> DetectionData:
@@ -174,10 +177,14 @@ class DetectionModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         self._seed_dropout(batch_idx)
-        compiles = self.settings["compile"]
-        report = (_compiled_measure(compiles) if compiles else Detector.measure)(
-            self.detector, batch, self._progress, **stored_inputs(self.detector, batch)
-        )
+        if self.uses_cuda_graphs and batch_idx % self.trainer.accumulate_grad_batches == 1:
+            keep_gradients(self)
+        if self.settings["compile"]:
+            report = measure_compiled(
+                self.detector, batch, self._progress, self.uses_cuda_graphs, self.data.extents_vary
+            )
+        else:
+            report = measure(self.detector, batch, self._progress)
         terms = normalize_over_ranks(report.terms, report.counts)
         loss = torch.stack(list(terms.values())).sum()
         if self.step_log is not None:
@@ -280,12 +287,6 @@ class _SyncNorms(LayerSync):
 
     def revert(self, model: nn.Module) -> nn.Module:
         return model  # outside training it is plain batch norm
-
-
-@cache
-def _compiled_measure(compiles: bool | str) -> Callable[..., LossReport]:
-    """It takes the detector as an argument, so that a copy of the module trains its own."""
-    return torch.compile(Detector.measure, mode="reduce-overhead" if compiles == "cuda_graphs" else None)
 
 
 def normalize_over_ranks(terms: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, Tensor]:
