@@ -1,6 +1,7 @@
 # Fast R-CNN with VGG-16 (Girshick, 2015) on VOC 07+12. Score it with evaluate --protocol voc07.
 trainer:
   max_steps: 60000
+  precision: auto
 
 data:
   train: [voc2007:trainval, voc2012:trainval]

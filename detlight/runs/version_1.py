@@ -24,7 +24,7 @@ CHOSEN = {
     "model.rpn.test_candidates": 1000,
     "model.rpn.test_proposals": 1000,
     "trainer.precision": None,
-    "data.max_images_per_device": None,
+    "data.max_images_per_device": 4,
 }
 
 

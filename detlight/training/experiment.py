@@ -16,7 +16,9 @@ from detlight.config.build import build
 from detlight.config.files import Config, listed
 from detlight.data.recipes import without_foreign_validation
 from detlight.errors import UserError
+from detlight.memory import memory_explained
 from detlight.models.checkpoints import read_checkpoint
+from detlight.ops.selftest import check_ops
 from detlight.runs import code
 from detlight.runs.folder import RunFolder, fresh_folder
 from detlight.runs.record import Record, describe_start
@@ -25,6 +27,7 @@ from detlight.storage import write_json
 from detlight.training import ranks, stages
 from detlight.training.advice import advice_for
 from detlight.training.auto.choices import describe_choices
+from detlight.training.capacity import shortage_explained
 from detlight.training.datamodule import DetectionData
 from detlight.training.fits import Fit, Inputs, prepare, resolve, run_dir_of
 from detlight.training.module import DetectionModule
@@ -114,8 +117,6 @@ def _train(fit: Fit, began: float) -> int | None:
             return None
         device = trainer.strategy.root_device
         if device.type == "cuda":
-            from detlight.ops.selftest import check_ops
-
             ranks.together(lambda: check_ops(device))
         pl.seed_everything(config["seed_everything"], verbose=False)
         model = ranks.together(fit.build_module)
@@ -138,7 +139,8 @@ def _train(fit: Fit, began: float) -> int | None:
         cleanup.callback(recorder.close)  # while signals are still heard, since an upload can take long
         ranks.on_first(recorder.open)
         if config["solver"] == "gradient":
-            trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
+            with shortage_explained(data):
+                trainer.fit(model, datamodule=data, ckpt_path=folder.last if step else None, weights_only=True)
         else:
             _solve(config["solver"], recorder)
         recorder.finish(fit.diagnoses)
@@ -162,8 +164,9 @@ def store_features(trainer: Trainer, model: DetectionModule, data: DetectionData
     trainer.strategy.connect(model.to(trainer.strategy.root_device))
     model.trainer = data.trainer = trainer
     data.setup("fit")
-    data.train_dataloader()
-    data.val_dataloader()
+    with memory_explained("storing the frozen features", "lower data.size"):
+        data.train_dataloader()
+        data.val_dataloader()
 
 
 def _claim(folder: RunFolder, fits: dict[str, Fit], cleanup: ExitStack) -> bool:

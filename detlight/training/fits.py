@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from detlight.runs.folder import RunFolder
 from detlight.runs.identity import Identity, is_free
 from detlight.training import ranks
 from detlight.training.auto import choices
+from detlight.training.capacity import images_per_pass
 from detlight.training.datamodule import LOADER_KEYS, DetectionData
 from detlight.training.module import DetectionModule
 from detlight.training.settings import Resolved, resolve_fit
@@ -64,6 +65,13 @@ class Fit:
         self.build_data()
         build(Trainer, self.config["trainer"] | ({} if ranks.count() > 1 else {"devices": 1}), "trainer")
         self.build_blank_module(**changes)
+
+    def images_per_pass(self) -> int:
+        """What `data.max_images_per_device: auto` comes to on this machine."""
+        unlimited = replace(self, config=merge(self.config, {"data": {"max_images_per_device": None}}))
+        trainer = build(Trainer, self.config["trainer"], "trainer")
+        with code.state_ignored(self.code):
+            return images_per_pass(trainer, unlimited.build_data(), self.build_blank_module)
 
     def build_blank_module(self, **changes: Any) -> DetectionModule:
         """With nothing downloaded or loaded, and otherwise as it would train."""
@@ -122,9 +130,15 @@ def prepare(
     def settle(name: str, train: Annotations, val: Annotations | None) -> tuple[Config, Identity]:
         config, defaults = stages[name]
         record = like and RunFolder(like / name).trained()
-        values = choices.choose(config, train, val, (chosen or {}).get(name, {}) | (record.chosen if record else {}))
+        settled = (chosen or {}).get(name, {}) | (record.chosen if record else {})
+        values = choices.choose(config, train, val, settled)
         config = choices.with_chosen(config, values) | {"run_dir": str(top / name)}
-        return values, _identify(config, defaults, train, val, inputs, list(stages))
+        identity = _identify(config, defaults, train, val, inputs, list(stages))
+        if identity.settings.get(key := choices.IMAGES_PER_PASS) == AUTO:
+            draft = Fit(config, config, identity, values, train, val)
+            values[key] = settled[key] if key in settled else draft.images_per_pass()
+            identity = identity.with_settings({key: values[key]})
+        return values, identity
 
     fits = {}
     for name, (config, _) in stages.items():
@@ -140,7 +154,7 @@ def _identify(
     config: Config, defaults: list[str], train: Annotations, val: Annotations | None, inputs: Inputs, stages: list[str]
 ) -> Identity:
     settings = flatten(config)
-    assert AUTO not in (settings.get(key) for key in choices.KEYS)
+    assert AUTO not in (settings.get(key) for key in choices.KEYS if key != choices.IMAGES_PER_PASS)
     if train.pixel_range is not None:  # which release 0.1.0 did not apply
         settings["range of 16-bit pixels"] = list(train.pixel_range)
     digests, checksums = {}, {}

@@ -9,6 +9,7 @@ import torch
 from detlight.config.build import build
 from detlight.errors import UserError
 from detlight.inference.features import frozen_cut, is_repeatable
+from detlight.training.capacity import shortage_explained
 from detlight.training.fits import Fit
 from detlight.training.trainer import Trainer
 from detlight.training.validation import validate_batch
@@ -31,10 +32,14 @@ def try_fit(fit: Fit) -> Estimate:
     optimizer = optimization.build_optimizer([weight for weight in model.parameters() if weight.requires_grad], [])
     cut = frozen_cut(detector, model.settings["frozen"]) if model.settings["cache_features"] else None
 
+    def now() -> float:
+        torch.get_device_module(detector.device).synchronize(detector.device)
+        return time.perf_counter()
+
     def timed(loader: Any, work: Callable[[Any, dict[str, Any]], None], is_stored: bool) -> tuple[float, float]:
         """Seconds per image: of each pass, and of what is computed only once."""
         for _ in range(2):  # the first warms up
-            start = time.perf_counter()
+            start = now()
             batch, stored = next(iter(loader)).to(detector.device), dict[str, Any]()
             with torch.no_grad():
                 if is_stored and cut == "body":
@@ -42,11 +47,11 @@ def try_fit(fit: Fit) -> Estimate:
                 elif is_stored:
                     stored["features"] = features = detector.features(batch)
                     stored |= {"proposals": detector.proposals(features, batch, model.training)} if cut == "rpn" else {}
-            middle = time.perf_counter() if is_stored else start
+            middle = now() if is_stored else start
             if maps := stored.pop("maps", None):
                 stored["features"] = detector.backbone.neck(maps) if detector.backbone.neck else maps
             work(batch, stored)
-        return (time.perf_counter() - middle) / len(batch.sizes), (middle - start) / len(batch.sizes)
+        return (now() - middle) / len(batch.sizes), (middle - start) / len(batch.sizes)
 
     def step(batch: Any, stored: dict[str, Any]) -> None:
         with trainer.precision_plugin.forward_context():
@@ -61,7 +66,8 @@ def try_fit(fit: Fit) -> Estimate:
         validate_batch(detector, batch, torch.ones(()), stored)
 
     is_stored = cut is not None and is_repeatable(data.training_set(data.train))
-    per_image, once = timed(data.train_dataloader(), step, is_stored)
+    with shortage_explained(data):
+        per_image, once = timed(data.train_dataloader(), step, is_stored)
     flips = (1 + (0 < data.augmentation.horizontal_flip < 1)) * (1 + (0 < data.augmentation.vertical_flip < 1))
     estimate = Estimate(per_image * trainer.total_steps * data.batch_size, once * len(data.train) * flips)
     if data.val is None:

@@ -15,6 +15,9 @@ from detlight.data.sources import read_data
 from detlight.errors import UserError
 from detlight.metrics.recall import proposal_recall
 from detlight.studies.report import files
+from detlight.training import fits
+from detlight.training.auto import choices
+from detlight.training.auto.machine import Machine
 from tests.training.support import checkpoint, results
 
 SCORES = ("AP", "AP50", "AP75", "detections")
@@ -68,13 +71,20 @@ def test_a_finished_run_stays_finished_and_can_be_extended(config, folder):
     assert results(f"{folder}/finished-at-step-{first['steps']}") == first
 
 
-def test_an_interrupted_run_ends_as_the_unbroken_one_did_and_keeps_its_defaults():
+def test_an_interrupted_run_ends_as_the_unbroken_one_did_and_keeps_its_defaults(monkeypatch):
     loss = Path("released_loss.py")
     loss.write_text((text := loss.read_text()).replace("POWER = 2", "POWER = 3"))
     with pytest.raises(UserError, match=r"the content of released_loss\.SquaredIoULoss"):
         fit.main(["--config", "run.yaml", "--run_dir", "interrupted"])
     loss.write_text(text)
-    assert fit.main(["--config", "run.yaml", "--run_dir", "interrupted"]) == 0
+    # The COCO recipe had 4 and no precision, and has `auto` for both now.
+    for path in (Path("interrupted/config.yaml"), Path("interrupted/run.json")):
+        path.write_text(re.sub(r"""(max_images_per_device"?): null""", r"\1: 4", path.read_text()))
+    monkeypatch.setattr(choices, "this_machine", lambda _: Machine(has_gpu=True, has_bf16=True, cores=2))
+    monkeypatch.setattr(fits, "images_per_pass", lambda *_: 1)
+    automatic = ["--trainer.precision=auto", "--data.max_images_per_device=auto"]
+    assert fit.main(["--config", "run.yaml", "--run_dir", "interrupted", *automatic]) == 0
+    assert checkpoint("interrupted")["config"]["data"]["max_images_per_device"] == 4
     assert [results("interrupted")[name] for name in SCORES] == scores(results("finished"))
     assert checkpoint("interrupted")["config"]["model"]["rpn"]["box_loss"]["weight"] == 10
     compare.main(["finished", "interrupted", "--truth", "photos/labels.json", "--out", "out"])

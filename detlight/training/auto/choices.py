@@ -12,7 +12,8 @@ from detlight.inference.caps import USUAL
 from detlight.training.auto.machine import this_machine
 from detlight.training.auto.rules import RULES, Rules
 
-KEYS = (*RULES, "data.size", "data.val")
+IMAGES_PER_PASS = "data.max_images_per_device"  # no rule: it is measured, once all else is chosen
+KEYS = (*RULES, "data.size", "data.val", IMAGES_PER_PASS)
 BY_DEFAULT = {f"model.{key}": AUTO for key in USUAL}
 
 
