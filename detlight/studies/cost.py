@@ -16,7 +16,7 @@ from detlight.storage import write_json
 from detlight.studies.plan import Study, run_path
 from detlight.studies.runs import COST, read_run, val_source
 
-IMAGES = 7  # evenly spaced; the first also warms up
+IMAGES = 7  # evenly spaced
 
 
 def measure_costs(study: Study) -> None:
@@ -38,15 +38,17 @@ def _cost(trained: RunFolder, options: Config, images: list[np.ndarray]) -> Conf
     plain, predictor = load(trained.last, fast=False, **options), load(trained.last, **options)
     with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
         plain(images[0])
+    for image in {image.shape: image for image in images}.values():  # cuDNN and oneDNN prepare each new shape
+        predictor(image)
     seconds = []
-    for image in [images[0], *images]:
+    for image in images:
         start = time.perf_counter()
         predictor(image)
         seconds.append(time.perf_counter() - start)
     return {
         "parameters": sum(weight.numel() for weight in plain.detector.parameters()),
         "flops": counter.get_total_flops(),
-        "latency_ms": 1000 * statistics.median(seconds[1:]),
+        "latency_ms": 1000 * statistics.median(seconds),
     }
 
 
