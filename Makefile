@@ -34,17 +34,5 @@ bench: $(INSTALLED)
 
 # GPU nodes often have no network, so this installs nothing: without .venv it uses the packages that PYTHON has.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
-gpu-check: OP_TESTS = $(patsubst %,tests/ops/test_%.py,nms soft_nms matching regions registration doctor)
-gpu-check: SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name kns=detlight
 gpu-check:
-	@$(RUN) -c 'import sys, importlib.util as u; missing = [n for n in ("torch", "torchvision", "timm", "pytest") if not u.find_spec(n)]; sys.exit(bool(missing) and "error: $(RUN) lacks " + ", ".join(missing) + ": run make install, or name another Python in PYTHON")'
-	@$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "error: torch sees no GPU, so nothing was checked. make test runs the CUDA kernels in emulation.")'
-	@command -v compute-sanitizer >/dev/null || { echo "error: compute-sanitizer is not on PATH; it comes with the CUDA toolkit"; exit 1; }
-	$(RUN) setup.py --quiet build_ext --inplace
-	$(RUN) -m detlight.doctor
-	$(RUN) -m pytest -q -m gpu $(OP_TESTS) tests/gpu
-	$(SANITIZE) --tool memcheck $(RUN) -m pytest -q -m gpu $(OP_TESTS)
-	$(SANITIZE) --tool racecheck $(RUN) -m detlight.doctor
-	$(SANITIZE) --tool synccheck $(RUN) -m detlight.doctor
-	$(RUN) -m benchmarks.ops --device cuda
-	$(RUN) -m benchmarks.model --device cuda
+	$(RUN) -m benchmarks.gpu_check $(PARTS)
