@@ -30,8 +30,8 @@ LIBRARY_FLAGS = [*CXX_FLAGS, STABLE_ABI, "-fvisibility=hidden"]
 NVCC_FLAGS = ["-O3", "--fmad=false", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"]
 INSTRUCTION_SETS = {"baseline": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mbmi"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mbmi"]
 
 
 def sources(*patterns: str) -> list[str]:

@@ -22,7 +22,7 @@ from benchmarks.timing import Comparison, compare, format_seconds, print_table
 from detlight.models import Postprocessor
 from detlight.models.conversion import from_torchvision
 from detlight.models.detector import Detector
-from detlight.models.fast import accelerate, fix_weights
+from detlight.models.fast import accelerate
 from detlight.structures import Batch
 
 CLASSES = 80
@@ -90,7 +90,6 @@ class Case:
     def predictions(self) -> tuple[Work, Work]:
         peer = self.peer().eval().requires_grad_(False)
         detector, (images, _) = from_torchvision(peer), self.inputs()
-        fix_weights(detector)
         return (
             self.precision()(lambda: detector.predict(Batch.from_lists(images).to(self.device)).to("cpu").to_lists()),
             self.precision()(lambda: [out["boxes"].cpu() for out in peer([x.to(self.device) / 255 for x in images])]),
@@ -121,7 +120,6 @@ def refinement_cost(case: Case, wait: Work) -> str:
     config = source.config | {"head": source.config["head"] | {"box_loss": "KLLoss"}}
     detector = accelerate(Detector(source.classes, **config)).to(case.device).eval()
     detector.load_state_dict(source.state_dict(), strict=False)
-    fix_weights(detector)
     batch = Batch.from_lists(case.inputs()[0]).to(case.device)
     features = detector.features(batch)
     candidates = detector.head.candidates(features, detector.proposals(features, batch, for_training=False), batch)

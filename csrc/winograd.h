@@ -4,20 +4,15 @@
 // `Collect` is its transpose. A patch's side says which map is meant: 6 for inputs, 4 for outputs and 3 for filters.
 #pragma once
 
-#include "runtime.h"
+#include "maps.h"
 
 namespace detlight::winograd {
 
 constexpr int kTile = 4, kPoints = 6;
 
-struct Maps {
-  float* data;  // [images, height, width, channels]
-  int64_t images, height, width, channels;
-
-  int64_t tile_rows() const { return divide_up(height, kTile); }
-  int64_t tile_columns() const { return divide_up(width, kTile); }
-  int64_t tile_count() const { return images * tile_rows() * tile_columns(); }
-};
+inline int64_t tile_rows(const Maps& maps) { return divide_up(maps.height, kTile); }
+inline int64_t tile_columns(const Maps& maps) { return divide_up(maps.width, kTile); }
+inline int64_t tile_count(const Maps& maps) { return maps.images * tile_rows(maps) * tile_columns(maps); }
 
 struct Patches {
   Maps maps;

@@ -87,6 +87,31 @@ bool any(Mask mask) {
 #endif
 }
 
+// A bit for each lane that is not zero, the first lane's lowest.
+inline unsigned nonzero_lanes(Vec<float> values) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, Vec<float>{}, _CMP_NEQ_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(values != 0));
+#else
+  return fold_lanes((values != 0) & IntVec<float>{1, 2, 4, 8}, std::bit_or<>());
+#endif
+}
+
+// Of 4 by 4 values.
+template <class T>
+void transpose_square(const T* source, int64_t source_stride, T* destination, int64_t destination_stride) {
+  using V = Vec<T, 4>;
+  V rows[4];
+  for (int i = 0; i < 4; ++i) std::memcpy(rows + i, source + i * source_stride, sizeof(V));
+  for (int round = 0; round < 2; ++round) {
+    const V a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+    rows[0] = V{a[0], c[0], a[1], c[1]}, rows[1] = V{a[2], c[2], a[3], c[3]};
+    rows[2] = V{b[0], d[0], b[1], d[1]}, rows[3] = V{b[2], d[2], b[3], d[3]};
+  }
+  for (int i = 0; i < 4; ++i) std::memcpy(destination + i * destination_stride, rows + i, sizeof(V));
+}
+
 // For x <= 0, within two units in the last place. Below 1e-30 it gives 0, since denormal numbers are slow.
 template <>
 inline Vec<float> exponential(Vec<float> x) {

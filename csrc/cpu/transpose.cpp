@@ -7,19 +7,6 @@ namespace {
 
 constexpr int kSide = 4, kColumnsPerJob = 64;
 
-template <class T>
-void transpose_square(const T* source, int64_t source_stride, T* destination, int64_t destination_stride) {
-  using V = Vec<T, kSide>;
-  V rows[kSide];
-  for (int i = 0; i < kSide; ++i) std::memcpy(rows + i, source + i * source_stride, sizeof(V));
-  for (int round = 0; round < 2; ++round) {
-    const V a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-    rows[0] = V{a[0], c[0], a[1], c[1]}, rows[1] = V{a[2], c[2], a[3], c[3]};
-    rows[2] = V{b[0], d[0], b[1], d[1]}, rows[3] = V{b[2], d[2], b[3], d[3]};
-  }
-  for (int i = 0; i < kSide; ++i) std::memcpy(destination + i * destination_stride, rows + i, sizeof(V));
-}
-
 }  // namespace
 
 template <class T>

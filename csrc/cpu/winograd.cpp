@@ -1,3 +1,5 @@
+#include "cpu/fma.h"  // first
+
 #include "winograd.h"
 
 #include <algorithm>
@@ -68,9 +70,9 @@ class Patch {
       : patches_(patches), maps_(patches.maps), pitch_(maps_.channels + 16), room_((kPoints * Side + 1) * pitch_) {}
 
   void move_to(int64_t number) {
-    const int64_t tile = patches_.tiles[number], row = tile / maps_.tile_columns(), margin = Side > kTile;
-    number_ = number, image_ = row / maps_.tile_rows();
-    top_ = row % maps_.tile_rows() * kTile - margin, left_ = tile % maps_.tile_columns() * kTile - margin;
+    const int64_t tile = patches_.tiles[number], row = tile / tile_columns(maps_), margin = Side > kTile;
+    number_ = number, image_ = row / tile_rows(maps_);
+    top_ = row % tile_rows(maps_) * kTile - margin, left_ = tile % tile_columns(maps_) * kTile - margin;
   }
 
   // Tiles of one colour, 0 to 3, are never neighbours.
@@ -154,16 +156,16 @@ void collect(const Patches& patches, const float* bias) {
 }
 
 void find_nonzero_tiles(const Maps& maps, bool* nonzero) {
-  parallel_for(maps.images * maps.tile_rows(), [&](int64_t row) {
-    const int64_t image = row / maps.tile_rows(), top = row % maps.tile_rows() * kTile;
-    for (int64_t column = 0; column < maps.tile_columns(); ++column) {
+  parallel_for(maps.images * tile_rows(maps), [&](int64_t row) {
+    const int64_t image = row / tile_rows(maps), top = row % tile_rows(maps) * kTile;
+    for (int64_t column = 0; column < tile_columns(maps); ++column) {
       const int64_t left = column * kTile, length = (std::min(maps.width, left + kTile) - left) * maps.channels;
       uint32_t bits = 0;
       for (int64_t y = top; !bits && y < std::min(maps.height, top + kTile); ++y) {
         const float* cells = maps.data + ((image * maps.height + y) * maps.width + left) * maps.channels;
         for (int64_t i = 0; i < length; ++i) bits |= load<uint32_t>(cells + i) << 1;  // without the sign
       }
-      nonzero[row * maps.tile_columns() + column] = bits;
+      nonzero[row * tile_columns(maps) + column] = bits;
     }
   });
 }

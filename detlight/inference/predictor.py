@@ -27,7 +27,7 @@ from detlight.memory import memory_explained
 from detlight.models.checkpoints import read_checkpoint, rebuild
 from detlight.models.compression import compress_head
 from detlight.models.detector import Detector
-from detlight.models.fast import accelerate, fix_weights
+from detlight.models.fast import accelerate
 from detlight.models.regression import BoxRegressor
 from detlight.precision import tf32
 from detlight.structures import Batch, Detections
@@ -183,7 +183,6 @@ def load(
     detector.requires_grad_(False)
     if fast:
         accelerate(detector)
-        fix_weights(detector)
     search = description["search"] and SelectiveSearch(**description["search"])
     caps = [key for key in automatic_caps(description) if key.removeprefix("postprocess.") not in postprocess]
     size, category_ids = ImageSize(**description["size"]), tuple(description["category_ids"])

@@ -1,7 +1,6 @@
-"""Float32 matrix products on the CPU, by our own kernel where that is the faster one.
+"""Float32 matrix products on the CPU, by our own kernel where that is the faster one; csrc/matmul.h says why it can be.
 
-torch multiplies with Intel's MKL, which does not use its fast kernels on AMD's processors. Everywhere else,
-`matmul_pays` says no.
+It is used only on AMD's processors, where it was measured. No choice depends on a timing, so runs repeat exactly.
 """
 
 from typing import Any
@@ -13,70 +12,47 @@ from detlight.native import plain_library
 from detlight.ops.arguments import BACKENDS, kernel
 
 OWN_KERNEL = BACKENDS.cpu != "baseline" and bool(plain_library().is_amd_processor())
+IS_WIDE = BACKENDS.cpu == "avx512"  # on AMD's processors oneDNN uses such vectors, but MKL keeps to AVX2
+SPARSE = 0.7  # with a larger share of values that are not zero, skipping the zeros gains nothing
 
 
-@kernel("matmul(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-def _matmul(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return left.new_empty(*left.shape[:2], right.shape[2])
+@kernel("allocate(Tensor like, int[] shape, bool channels_last=False) -> Tensor")
+def allocate(*_: Any) -> None:
+    """`like.new_empty(shape)`, in huge pages."""
 
 
-@kernel("add_matmul(Tensor(a!) result, Tensor left, Tensor right) -> ()")
-def _add_matmul(*_: Any) -> None:
-    return None
-
-
-def is_cpu_float32(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
-def matmul_pays(x: Tensor, weight: Tensor) -> bool:
-    return OWN_KERNEL and is_cpu_float32(x, weight)
+@kernel(
+    "matmul(Tensor(a!) result, Tensor left, Tensor right, Tensor? bias=None, bool accumulate=False,"
+    " Tensor? left_windows=None, Tensor? right_windows=None) -> ()"
+)
+def matmul(*_: Any) -> None:
+    """Writes or adds `left @ right + bias`, for [B, M, K] and [B, K, N]."""
 
 
 def bmm(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`left @ right` for [B, M, K] and [B, K, N], added in place to `onto` if that is given."""
-    if not matmul_pays(left, right):
-        return left.bmm(right) if onto is None else onto.baddbmm_(left, right)
-    if onto is None:
-        return _matmul(left, right, None)
-    _add_matmul(onto, left, right)
-    return onto
+    """`left @ right` by the faster kernel. It is added in place to `onto` if that is given."""
+    result = allocate(left, [*left.shape[:2], right.shape[2]]) if onto is None else onto
+    multiply(result, left, right, accumulate=onto is not None)
+    return result
 
 
-@torch.library.custom_op("detlight::mix_channels", mutates_args=(), device_types="cpu")
-def mix_channels(x: Tensor, weight: Tensor, bias: Tensor | None, axis: int) -> Tensor:
-    """A linear layer along `axis`. On channels-last maps, that is a 1x1 convolution without any copy.
-
-    It is one op, since autograd would copy whole maps for each in-place change to a mere view of the product.
-    """
-    return _mixed(x, weight, bias, axis)
-
-
-def _mixed(x: Tensor, weight: Tensor, bias: Tensor | None, axis: int) -> Tensor:
-    rows = _matmul(_rows(x, axis), weight.mT[None], bias)
-    return rows.view(*x.movedim(axis, -1).shape[:-1], len(weight)).movedim(-1, axis).detach()
-
-
-def _rows(x: Tensor, axis: int) -> Tensor:
-    return x.movedim(axis, -1).flatten(0, -2)[None]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.axis = inputs[3]
+def multiply(
+    result: Tensor,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    accumulate: bool = False,
+    **windows: Tensor | None,
+) -> None:
+    """`matmul`, but a plain product of dense factors goes to MKL wherever ours is no faster."""
+    if any(each is not None for each in windows.values()) or (OWN_KERNEL and (IS_WIDE or _is_sparse(left))):
+        matmul(result, left, right, bias, accumulate, **windows)
+    else:
+        result.baddbmm_(left, right, beta=int(accumulate))
+        if bias is not None:
+            result += bias
 
 
-def _differentiate(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), axis = context.saved_tensors, context.axis
-    for_x, for_weight, for_bias, _ = context.needs_input_grad
-    rows = _rows(gradient, axis)
-    return (
-        _mixed(gradient, weight.mT, None, axis) if for_x else None,
-        _matmul(rows.mT, _rows(x, axis), None)[0] if for_weight else None,
-        rows.sum((0, 1)) if for_bias else None,
-        None,
-    )
-
-
-mix_channels.register_fake(_mixed)
-mix_channels.register_autograd(_differentiate, setup_context=_remember)
+def _is_sparse(matrices: Tensor) -> bool:
+    sample = matrices[:1, :: matrices.shape[1] // 32 | 1, :: matrices.shape[2] // 32 | 1]
+    return int(torch.count_nonzero(sample)) < SPARSE * sample.numel()

@@ -7,7 +7,6 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from detlight.errors import UserError
 from detlight.models import Backbone, PathAggregationNeck, SimpleFeaturePyramid
-from detlight.models.fast import fix_weights
 from detlight.models.norms import FrozenNorm
 from tests.models.tiny import gradients, imagenet_model, random_batch, tiny_detector
 
@@ -44,9 +43,6 @@ def test_a_local_file_gives_timm_s_features_and_gradients_with_norms_folded(name
     for key, parameter in trained.items():
         gradient = reference.get_parameter(key).grad
         assert (parameter.grad - gradient).norm() <= 1e-8 * gradient.norm() + 1e-14, key
-
-    fix_weights(backbone)
-    assert torch.equal(backbone(images)[0], ours)
 
 
 def test_a_pretrained_resnet_freezes_its_first_stage_and_absorbs_every_norm(tmp_path):

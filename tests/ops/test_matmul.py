@@ -12,6 +12,7 @@ SIZES = st.sampled_from([0, 1, 5, 12, 33, 97, 256, 300])
 def own_kernel_on_any_processor():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "OWN_KERNEL", True)
+        patch.setattr(matmul, "IS_WIDE", True)
         yield
 
 
@@ -21,12 +22,17 @@ def whole_numbers(*shape, layout="dense"):
         return whole_numbers(shape[0], shape[2], shape[1]).mT
     if layout == "strided":
         return whole_numbers(shape[0], 2 * shape[1], 3 * shape[2])[:, ::2, ::3]
-    return torch.randint(-8, 9, shape).float()
+    values = torch.randint(-8, 9, shape).float()
+    return values * (torch.rand(shape) < 0.2) if layout == "sparse" else values
 
 
 @settings(max_examples=80, derandomize=True, deadline=None)
 @given(
-    st.integers(0, 3), SIZES | st.just(1100), SIZES, SIZES, *[st.sampled_from(["dense", "transposed", "strided"])] * 2
+    st.integers(0, 3),
+    SIZES | st.just(1100),
+    SIZES,
+    SIZES,
+    *[st.sampled_from(["dense", "transposed", "strided", "sparse"])] * 2,
 )
 def test_equals_torch_for_any_shape_and_layout(batch, rows, depth, columns, left_layout, right_layout):
     left, right = (
@@ -59,20 +65,22 @@ def test_shapes_that_do_not_fit_are_an_error():
         matmul.bmm(torch.ones(1, 2, 3), torch.ones(1, 4, 2))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 5, 3, 4), 1), ((7, 5), -1), ((0, 5), -1), ((2, 3, 5), -1)])
-@pytest.mark.parametrize("with_bias", [True, False])
-def test_mixing_channels_is_a_linear_layer(shape, axis, with_bias):
-    x, weight, bias = (whole_numbers(*size).requires_grad_() for size in (shape, (6, 5), (6,)))
-    inputs, bias = ((x, weight, bias), bias) if with_bias else ((x, weight), None)
-    actual = matmul.mix_channels(x, weight, bias, axis).relu_()
-    expected = torch.nn.functional.linear(x.movedim(axis, -1), weight, bias).movedim(-1, axis).relu()
-    gradient = whole_numbers(*expected.shape)
-    torch.testing.assert_close(
-        (actual, *torch.autograd.grad(actual, inputs, gradient)),
-        (expected, *torch.autograd.grad(expected, inputs, gradient)),
-    )
+@pytest.mark.parametrize("density", [0.0, 0.05, 0.25])
+def test_skipping_zeros_changes_no_bit(density):
+    torch.manual_seed(0)
+    left, right = torch.randn(1, 200, 700), torch.randn(1, 700, 330)
+    left[:, 100] *= torch.rand(700) < density
+    among_dense_rows = matmul.bmm(left, right)[:, 100]
+    assert torch.equal(matmul.bmm(left[:, [100] * 9], right)[:, 4], among_dense_rows)
 
 
-def test_passes_opcheck():
-    arguments = [torch.randn(size, requires_grad=True) for size in ((2, 5, 3, 4), (6, 5), (6,))]
-    assert set(torch.library.opcheck(matmul.mix_channels, (*arguments, 1)).values()) == {"SUCCESS"}
+def test_a_nan_is_not_skipped():
+    left, result = torch.zeros(1, 9, 70), torch.empty(1, 9, 200)
+    left[0, 3, 69] = torch.nan
+    matmul.matmul(result, left, torch.ones(1, 70, 200))
+    assert torch.equal(result.isnan(), (torch.arange(9) == 3)[:, None].expand_as(result))
+
+
+def test_a_window_outside_the_matrix_is_an_error():
+    with pytest.raises(RuntimeError, match="out of range"):
+        matmul.matmul(*torch.ones(3, 1, 2, 2), left_windows=torch.tensor([[0], [2]]))

@@ -1,16 +1,18 @@
 """Layers that use our kernels where those are faster, and the frozen norm that a convolution absorbs."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import timm
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu
 
 from detlight.models.norms import FrozenNorm
-from detlight.ops.matmul import matmul_pays, mix_channels
-from detlight.ops.winograd import winograd_conv2d, winograd_pays
+from detlight.ops import convolution, matmul
 
 PADDED_3X3 = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
-POINTWISE = (1, 1), (0, 0), 1
 
 
 @dataclass(eq=False)
@@ -20,6 +22,7 @@ class Fold:
     conv: Any
     norm: Any
     places: list[tuple[nn.Module, str]]  # the parent and the name of each
+    ready: Sequence[Tensor] = ()  # the norm's `scale_and_shift`, during a pass that has computed those of all norms
 
     def holds(self) -> bool:
         """False once either layer was replaced or given a hook."""
@@ -31,12 +34,6 @@ class Fold:
             and is_unchanged(norm, FoldedNorm)
         )
 
-    def weight_and_bias(self) -> tuple[Tensor, Tensor]:
-        conv, norm = self.conv, self.norm
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias - norm.running_mean * scale
-        return conv.weight * scale[:, None, None, None], shift if conv.bias is None else shift + conv.bias * scale
-
 
 class FoldedNorm(FrozenNorm):
     fold: Fold
@@ -44,37 +41,59 @@ class FoldedNorm(FrozenNorm):
     def forward(self, x: Tensor) -> Tensor:
         return self.act(x) if self.fold.holds() else super().forward(x)
 
+    def tensors(self) -> list[Tensor]:
+        return [self.weight, self.bias, self.running_mean, self.running_var]
+
+
+def scale_and_shift(tensors: Iterable[Tensor], eps: float) -> tuple[Tensor, Tensor]:
+    weight, bias, mean, variance = tensors
+    scale = weight * (variance + eps).rsqrt()
+    return scale.view(-1, 1, 1, 1), bias - mean * scale
+
 
 class FastConv2d(nn.Conv2d):
     fold: Fold | None = None
-    fixed_weight: Tensor
-    fixed_bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
-        weight: Tensor = self.weight
-        bias: Tensor | None = self.bias
-        if self.fold is not None and self.fold.holds():
-            fixed = hasattr(self, "fixed_weight") and not weight.requires_grad
-            weight, bias = (self.fixed_weight, self.fixed_bias) if fixed else self.fold.weight_and_bias()
-        if is_padded_3x3(self) and winograd_pays(x, weight):
-            return winograd_conv2d(x, weight, bias)
-        if (self.kernel_size, self.padding, self.groups) == POINTWISE and matmul_pays(x, weight):
-            cells = x if self.stride == (1, 1) else x[..., :: self.stride[0], :: self.stride[1]]
-            return mix_channels(cells, weight.flatten(1), bias, 1)
-        return self._conv_forward(x, weight, bias)
+        scale, bias = self._scale_and_bias()
+        is_square = all(len(set(pair)) == 1 for pair in (self.kernel_size, self.stride, self.padding))
+        is_usual = is_square and (x.ndim, self.dilation, self.padding_mode) == (4, (1, 1), "zeros")
+        if is_usual and is_cpu_float32(x, self.weight) and (scale is None or not scale.requires_grad):
+            return convolution.conv2d(x, self.weight, scale, bias, self.stride[0], self.padding[0], self.groups)
+        return self._conv_forward(x, convolution.scaled(self.weight, scale), bias)
+
+    def _scale_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
+        if (fold := self.fold) is None or not fold.holds():
+            return None, self.bias
+        scale, shift = fold.ready or scale_and_shift(fold.norm.tensors(), fold.norm.eps)
+        return scale, shift if self.bias is None else shift + self.bias * scale.flatten()
 
 
 class FastLinear(nn.Linear):
+    """For large layers next to a ReLU."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return mix_channels(x, self.weight, self.bias, -1) if matmul_pays(x, self.weight) else super().forward(x)
+        return linear(x, self.weight, self.bias)
 
 
-def fix_weights(model: nn.Module) -> None:
-    """Fold the norms once and for all, in an accelerated model that will only predict."""
-    for conv in model.requires_grad_(False).modules():
-        if isinstance(conv, FastConv2d) and conv.fold is not None:
-            for name, value in zip(("fixed_weight", "fixed_bias"), conv.fold.weight_and_bias(), strict=True):
-                conv.register_buffer(name, value, persistent=False)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (matmul.OWN_KERNEL and is_cpu_float32(x, weight)):
+        return nn.functional.linear(x, weight, bias)
+    maps = x.reshape(-1, x.shape[-1], 1, 1)
+    output = convolution.conv2d(maps, weight[..., None, None], None, bias, 1, 0, 1)
+    return output.view(*x.shape[:-1], weight.shape[0])
+
+
+class FastGELU(timm.layers.GELU):
+    def forward(self, x: Tensor) -> Tensor:
+        """torch gives only contiguous tensors to oneDNN, whose GELU is faster than its own."""
+        if x.is_cpu and x.ndim == 4 and x.stride(1) == 1:
+            return gelu(x.movedim(1, -1)).movedim(-1, 1)
+        return super().forward(x)
+
+
+def is_cpu_float32(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def is_padded_3x3(conv: Any) -> bool:

@@ -11,30 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
-from detlight.models.fast.layers import FastConv2d, is_padded_3x3, is_unchanged
+from detlight.models.fast.layers import FastConv2d, is_padded_3x3, is_unchanged, linear
 from detlight.models.rpn import RPN
 from detlight.ops import pyramid_roi_align
 
 
-class _SparseRPN(RPN):
+class SparseRPN(RPN):
     short_cut_of = RPN
 
     def hidden_at(self, features: list[Tensor], cells: Tensor) -> Tensor:
-        if not (is_unchanged(self, _SparseRPN) and is_unchanged(self.convs, nn.Sequential) and _are_local(self.convs)):
+        if not (is_unchanged(self, SparseRPN) and is_unchanged(self.convs, nn.Sequential) and _are_local(self.convs)):
             return super().hidden_at(features, cells)
         windows, inside = _windows(features, cells, radius=sum([isinstance(each, nn.Conv2d) for each in self.convs]))
         for layer in self.convs:
             if isinstance(layer, nn.Conv2d):
-                windows, inside = conv2d(windows * inside, layer.weight, layer.bias), inside[..., 1:-1, 1:-1]
+                windows, inside = _unpadded(layer, windows * inside), inside[..., 1:-1, 1:-1]
             else:
                 windows = layer(windows)
         return windows.reshape(*cells.shape, -1)
-
-
-def train_sparsely(rpn: nn.Module) -> None:
-    """A subclass is left alone, since its forward pass may be another."""
-    if type(rpn) is RPN:
-        rpn.__class__ = _SparseRPN
 
 
 def _are_local(layers: nn.Sequential) -> bool:
@@ -42,6 +36,14 @@ def _are_local(layers: nn.Sequential) -> bool:
     return all(
         is_unchanged(each, nn.ReLU) or (is_unchanged(each, FastConv2d) and is_padded_3x3(each)) for each in layers
     )
+
+
+def _unpadded(conv: nn.Conv2d, windows: Tensor) -> Tensor:
+    """The last one is a linear layer, which libraries compute much faster than a convolution with one output cell."""
+    if windows.shape[-1] > 3:
+        return conv2d(windows, conv.weight, conv.bias)
+    rows, weight = (each.permute(0, 2, 3, 1).flatten(1) for each in (windows, conv.weight))
+    return linear(rows, weight, conv.bias)[..., None, None]
 
 
 def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:

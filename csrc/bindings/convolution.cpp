@@ -1,0 +1,118 @@
+// The kernels behind the CPU's convolutions. On a GPU, cuBLAS and cuDNN need no help.
+#ifndef DETLIGHT_CUDA
+
+#include <algorithm>
+
+#include "bindings/support.h"
+#include "depthwise.h"
+#include "matmul.h"
+#include "winograd.h"
+
+namespace detlight {
+namespace {
+
+using Optional = std::optional<Tensor>;
+
+// The values of a tensor that must be dense float32 of this shape; null if there is none.
+float* floats(const Optional& tensor, Shape shape) {
+  STD_TORCH_CHECK(!tensor || (tensor->scalar_type() == ScalarType::Float && tensor->is_contiguous() &&
+                              tensor->sizes().equals(shape)),
+                  "expected dense float32 tensors that fit each other");
+  return const_cast<float*>(input<float>(tensor));
+}
+
+const int64_t* indices(const Tensor& tensor, int64_t low, int64_t end) {
+  STD_TORCH_CHECK(tensor.is_contiguous() && tensor.scalar_type() == ScalarType::Long, "expected dense int64 indices");
+  const int64_t* first = input<int64_t>(tensor);
+  STD_TORCH_CHECK(std::all_of(first, first + tensor.numel(), [&](int64_t i) { return low <= i && i < end; }),
+                  "an index is out of range");
+  return first;
+}
+
+Maps as_maps(const Tensor& maps) {
+  STD_TORCH_CHECK(maps.dim() == 4, "expected [images, height, width, channels]");
+  return {floats(maps, maps.sizes()), maps.size(0), maps.size(1), maps.size(2), maps.size(3)};
+}
+
+Matrices as_matrices(const Tensor& values, const Optional& windows, int64_t batch, int64_t rows, int64_t columns) {
+  STD_TORCH_CHECK(values.dim() == 3 && values.scalar_type() == ScalarType::Float, "expected float32 matrices");
+  const Matrices matrices{input<float>(values),
+                          values.stride(0),
+                          values.stride(1),
+                          values.stride(2),
+                          windows ? indices(*windows, -1, values.size(1)) : nullptr,
+                          windows ? windows->size(1) : 1,
+                          values.size(2)};
+  STD_TORCH_CHECK(values.size(0) == batch && (windows ? windows->size(0) : values.size(1)) == rows &&
+                      matrices.taps * matrices.channels == columns && (!windows || values.is_contiguous()),
+                  "expected matrices that fit each other");
+  return matrices;
+}
+
+winograd::Patches as_patches(const Tensor& cells, int64_t side, const Tensor& tiles, const Tensor& planes) {
+  const Maps maps = as_maps(cells);
+  return {maps, int(side), indices(tiles, 0, winograd::tile_count(maps)), tiles.numel(),
+          floats(planes, {winograd::kPoints * winograd::kPoints, tiles.numel(), maps.channels})};
+}
+
+Tensor allocate_op(Tensor like, std::vector<int64_t> shape, bool channels_last) {
+  return allocate(like, shape, like.scalar_type(),
+                  channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
+}
+
+void matmul_op(Tensor result, Tensor left, Tensor right, Optional bias, bool accumulate, Optional left_windows,
+               Optional right_windows) {
+  STD_TORCH_CHECK(result.dim() == 3, "expected a batch of matrices");
+  const int64_t batch = result.size(0), rows = result.size(1), columns = result.size(2);
+  const int64_t depth = right_windows ? right_windows->size(0) : right.size(1);
+  run(Matmul{batch, rows, columns, depth, as_matrices(left, left_windows, batch, rows, depth),
+             as_matrices(right, right_windows, batch, depth, columns), floats(bias, {columns}), accumulate,
+             floats(result, result.sizes())});
+}
+
+Tensor spread_op(Tensor maps, int64_t side, Tensor tiles) {
+  const Tensor planes =
+      allocate(maps, {winograd::kPoints * winograd::kPoints, tiles.numel(), as_maps(maps).channels}, ScalarType::Float);
+  spread(as_patches(maps, side, tiles, planes));
+  return planes;
+}
+
+void collect_op(Tensor maps, int64_t side, Tensor tiles, Tensor planes, Optional bias) {
+  collect(as_patches(maps, side, tiles, planes), floats(bias, {as_maps(maps).channels}));
+}
+
+Tensor nonzero_tiles_op(Tensor maps) {
+  const Tensor nonzero = allocate(maps, {winograd::tile_count(as_maps(maps))}, ScalarType::Bool);
+  winograd::find_nonzero_tiles(as_maps(maps), output<bool>(nonzero));
+  return nonzero;
+}
+
+void depthwise_op(Tensor result, Tensor maps, Tensor filters, Optional bias) {
+  const Maps input = as_maps(maps);
+  depthwise::convolve(input, floats(filters, {depthwise::kSide, depthwise::kSide, input.channels}),
+                      floats(bias, {input.channels}), floats(result, maps.sizes()));
+}
+
+Tensor depthwise_shares_op(Tensor maps, Tensor gradient) {
+  const Maps input = as_maps(maps);
+  const Tensor shares = allocate(
+      maps, {depthwise::band_count(input), depthwise::kSide, depthwise::kSide, input.channels}, ScalarType::Float);
+  depthwise::correlate(input, floats(gradient, maps.sizes()), output<float>(shares));
+  return shares;
+}
+
+}  // namespace
+
+DETLIGHT_REGISTER(library) {
+  library.impl("allocate", TORCH_BOX(&allocate_op));
+  library.impl("matmul", TORCH_BOX(&matmul_op));
+  library.impl("winograd_spread", TORCH_BOX(&spread_op));
+  library.impl("winograd_collect", TORCH_BOX(&collect_op));
+  library.impl("winograd_nonzero_tiles", TORCH_BOX(&nonzero_tiles_op));
+  library.impl("depthwise", TORCH_BOX(&depthwise_op));
+  library.impl("depthwise_shares", TORCH_BOX(&depthwise_shares_op));
+}
+
+}  // namespace detlight
+
+#endif

@@ -1,0 +1,74 @@
+"""3x3 convolution with a quarter of the multiplications: Winograd's F(4x4, 3x3) (Lavin and Gray, 2016).
+
+Each 4x4 tile of output is 36 products per channel pair, taken by `bmm` between linear transforms from csrc/winograd.h.
+The backward pass skips tiles whose gradient is zero: in a feature pyramid, those under no sampled RoI or anchor.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detlight.ops.arguments import kernel
+from detlight.ops.convolution.library import Convolution, Gradients, cells, new_maps
+from detlight.ops.matmul import bmm
+
+INPUT, OUTPUT, FILTER = 6, 4, 3  # the sides of their patches
+CHUNK_VALUES = 2**16  # tiles times channels at a time, so that the transformed values stay in the cache
+FEWEST_CHANNELS, FEWEST_PIXELS = 32, 768  # below these the transforms cost more than they save
+PIXELS_PER_CHANNEL = 3  # with fewer, so does transforming the filters
+
+
+@kernel("winograd_spread(Tensor maps, int side, Tensor tiles) -> Tensor")
+def _spread(*_: Any) -> None: ...
+
+
+@kernel("winograd_collect(Tensor(a!) maps, int side, Tensor tiles, Tensor planes, Tensor? bias=None) -> ()")
+def _collect(*_: Any) -> None: ...
+
+
+@kernel("winograd_nonzero_tiles(Tensor maps) -> Tensor")
+def _nonzero_tiles(*_: Any) -> None: ...
+
+
+def winograd_pays(x: Tensor, weight: Tensor) -> bool:
+    images, _, height, width = x.shape
+    return (
+        min(weight.shape[:2]) >= FEWEST_CHANNELS
+        and min(height, width) >= OUTPUT
+        and images * height * width >= max(FEWEST_PIXELS, PIXELS_PER_CHANNEL * len(weight))
+    )
+
+
+class Winograd(Convolution):
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = new_maps(x, self.output_shape(x))
+        inputs, outputs, filters = cells(x), cells(output), _filter_planes(weight).mT
+        count = len(x) * -(-x.shape[2] // OUTPUT) * -(-x.shape[3] // OUTPUT)
+        for tiles in self._chunks(torch.arange(count), x):
+            _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles), filters), bias)
+        return output
+
+    def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Gradients:
+        x_gradient, filters = (new_maps(x, x.shape).zero_(), _filter_planes(weight)) if for_x else (None, None)
+        inputs, outputs, filter_gradient = cells(x), cells(gradient), None
+        for tiles in self._chunks(_nonzero_tiles(outputs).nonzero().flatten(), x):
+            planes = _spread(outputs, OUTPUT, tiles)
+            if x_gradient is not None and filters is not None:
+                _collect(cells(x_gradient), INPUT, tiles, bmm(planes, filters))
+            if for_weight:
+                filter_gradient = bmm(planes.mT, _spread(inputs, INPUT, tiles), onto=filter_gradient)
+        if filter_gradient is None:
+            return x_gradient, None
+        weight_gradient = new_maps(x, weight.shape)
+        _collect(cells(weight_gradient), FILTER, torch.arange(len(weight)), filter_gradient)
+        return x_gradient, weight_gradient
+
+    def _chunks(self, tiles: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+        size = max(256, CHUNK_VALUES // max(self.outputs, x.shape[1]))  # fewer would not pay for reading the filters
+        return tiles.tensor_split(max(1, round(len(tiles) / size)))
+
+
+def _filter_planes(weight: Tensor) -> Tensor:
+    """[36, outputs, inputs]: each filter is a map of one tile."""
+    return _spread(cells(weight), FILTER, torch.arange(len(weight)))

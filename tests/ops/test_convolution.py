@@ -1,0 +1,110 @@
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from detlight.ops import convolution, matmul
+from detlight.ops.convolution import Convolution, Depthwise, Direct, Winograd, conv2d
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+@contextmanager
+def method(kind):
+    """Whatever the op would choose itself."""
+    with (
+        patch.object(convolution, "choose_method", lambda _, w, *others: kind(len(w), w.shape[-1], *others)),
+        patch.object(matmul, "OWN_KERNEL", kind is Direct or matmul.OWN_KERNEL),
+    ):
+        yield
+
+
+def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout=torch.channels_last):
+    torch.manual_seed(0)
+    x = (torch.randn(shape) * (torch.rand(shape) < max(density, 0.2))).contiguous(memory_format=layout)
+    weight, (stride, padding, groups) = torch.randn(outputs, shape[1] // geometry[2], side, side), geometry
+    gradient = torch.randn_like(torch.conv2d(x, weight, None, stride, padding, 1, groups))
+    gradient *= torch.rand_like(gradient[:, :1]) < density
+    scale = torch.randn(outputs, 1, 1, 1) if extras else None
+    ours = [each.requires_grad_() for each in (x, weight, torch.randn(outputs))]
+    ours = ours if extras else ours[:2]
+    exact = [each.detach().double().requires_grad_() for each in ours]
+
+    with method(kind):
+        actual = conv2d(x, weight, scale, ours[2] if extras else None, *geometry)
+        gradients = torch.autograd.grad(actual, ours, gradient)
+    expected = torch.conv2d(exact[0], exact[1], None, stride, padding, 1, groups)
+    if extras:
+        expected = expected * scale[..., 0] + exact[2][:, None, None]
+    assert actual.is_contiguous(memory_format=torch.channels_last)
+    assert relative_error(actual, expected) < 3e-6
+    for got, wanted in zip(gradients, torch.autograd.grad(expected, exact, gradient), strict=True):
+        assert relative_error(got, wanted) < 3e-6
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("density", [1.0, 0.02, 0.0])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 1), (2, 5, 11, 9, 14), (3, 32, 24, 4, 3), (2, 256, 8, 53, 58)])
+def test_winograd_equals_direct_convolution_in_float64(shape, density, layout):
+    images, inputs, outputs, *sides = shape
+    check(Winograd, (images, inputs, *sides), outputs, 3, (1, 1, 1), density, density != 1, layout)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.sampled_from([Direct, Direct, Direct, Convolution]),
+    st.tuples(st.integers(1, 2), st.sampled_from([1, 24, 128, 300]), st.integers(3, 12), st.integers(3, 12)),
+    st.sampled_from([1, 40, 136]),
+    st.sampled_from([(1, 1, 0), (1, 2, 0), (1, 1, 1), (2, 2, 0), (3, 1, 0), (3, 1, 1), (3, 2, 1)]),
+    st.sampled_from([1.0, 0.2, 0.0]),
+    st.booleans(),
+)
+def test_the_other_methods_equal_it_for_any_geometry(kind, shape, outputs, geometry, density, extras):
+    check(kind, shape, outputs, geometry[0], (*geometry[1:], 1), density, extras)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 40, 41, 15), (3, 147, 5, 3), (1, 16, 20, 7)])
+def test_the_depthwise_method_equals_it(shape, extras):
+    check(Depthwise, shape, shape[1], 7, (1, 3, shape[1]), extras=extras)
+
+
+def test_large_offsets_and_uneven_channels_as_after_a_relu():
+    torch.manual_seed(0)
+    x = (torch.randn(1, 64, 30, 30) + 3).relu() * (3 * torch.randn(64, 1, 1)).exp()
+    weight = torch.randn(32, 64, 3, 3) * (3 * torch.randn(32, 1, 1, 1)).exp()
+    with method(Winograd):
+        actual = conv2d(x, weight, None, None, 1, 1, 1)
+    errors = actual - torch.conv2d(x.double(), weight.double(), padding=1)
+    assert (errors.abs() / torch.conv2d(x, weight.abs(), padding=1)).max() < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("trained", "side", "groups"), [((True, False), 3, 1), ((False, True), 1, 1), ((True, True), 7, 32)]
+)
+def test_passes_opcheck(trained, side, groups):
+    x = torch.randn(1, 32, 28, 30, requires_grad=trained[0])
+    weight = torch.randn(32, 32 // groups, side, side, requires_grad=trained[1])
+    arguments = x, weight, torch.randn(32, 1, 1, 1), torch.randn(32), 1, side // 2, groups
+    assert set(torch.library.opcheck(conv2d, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("side", "groups"), [(1, 1), (3, 1), (7, 16)])
+def test_an_empty_batch_gives_a_zero_gradient(side, groups):
+    weight = torch.ones(16, 16 // groups, side, side, requires_grad=True)
+    conv2d(torch.ones(0, 16, 5, 5), weight, None, None, 1, side // 2, groups).sum().backward()
+    assert not weight.grad.any()
+
+
+def test_a_nan_gradient_is_not_skipped():
+    weight = torch.ones(1, 1, 3, 3, requires_grad=True)
+    gradient = torch.zeros(1, 1, 8, 8)
+    gradient[0, 0, 7, 7] = torch.nan
+    with method(Winograd):
+        conv2d(torch.ones(1, 1, 8, 8), weight, None, None, 1, 1, 1).backward(gradient)
+    assert weight.grad.isnan().any()
