@@ -1,6 +1,6 @@
 """The whole detector beside torchvision's: the same ResNet-FPN, weights, inputs and precision, in one process.
 
-python -m benchmarks.model [--device cuda] [--only resnet18]
+python -m benchmarks.model [--device cuda] [--precision bf16] [--only resnet18]
 """
 
 import argparse
@@ -11,21 +11,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import timm
 import torch
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
+from torchvision.transforms.functional import pil_to_tensor
 
-from benchmarks.timing import Comparison, compare, format_seconds, print_table
+from benchmarks.timing import Comparison, compare, format_seconds, print_table, take_turns
 from detlight.models import Postprocessor
 from detlight.models.conversion import from_torchvision
 from detlight.models.detector import Detector
 from detlight.models.fast import accelerate
+from detlight.ops import matmul
 from detlight.structures import Batch
 
 CLASSES = 80
+SHAPES = (320, 427, 3), (800, 1067, 100)  # height, width and objects
 Work = Callable[[], object]
 
 
@@ -37,19 +44,27 @@ class Case:
     objects: int
     device: str
     images: int = 2
+    pretrained: bool = False  # ImageNet weights, which need a network once, and a photo instead of noise
+    bf16: bool = False
 
     def __str__(self) -> str:
         return f"{self.backbone}, {self.images} x {self.width}x{self.height}"
 
     def peer(self) -> FasterRCNN:
-        """Random weights, scaled so that activations stay moderate and about 2,000 boxes pass the score threshold."""
+        """The heads are random, but scaled so that about 2,000 boxes pass the score threshold."""
         torch.manual_seed(0)
         model = FasterRCNN(resnet_fpn_backbone(backbone_name=self.backbone, weights=None), CLASSES + 1, self.height)
         for norm in model.modules():
             if isinstance(norm, FrozenBatchNorm2d):
-                norm.weight.fill_(0.8)
+                norm.weight.fill_(0.8)  # or the activations would grow from block to block
+        if self.pretrained:
+            weights = timm.create_model(f"{self.backbone}.tv_in1k", pretrained=True, num_classes=0).state_dict()
+            model.backbone.body.load_state_dict(weights)
         model.roi_heads.box_predictor.cls_score.bias.data[1:3] = 2.5
         return model.to(self.device)
+
+    def fastest_peer(self) -> FasterRCNN:
+        return self.peer().to(memory_format=torch.channels_last)
 
     def inputs(self) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
         frame = torch.tensor([self.width, self.height])
@@ -57,14 +72,16 @@ class Case:
         corners = (frame - sizes) * torch.rand_like(sizes)
         labels = torch.randint(1, CLASSES + 1, (self.objects,))
         images = torch.randint(256, (self.images, 3, self.height, self.width), dtype=torch.uint8)
+        if self.pretrained:
+            images[:] = pil_to_tensor(Image.open(get_sample_data("grace_hopper.jpg")).resize((self.width, self.height)))
         return list(images), [{"boxes": boxes, "labels": labels} for boxes in torch.cat([corners, corners + sizes], -1)]
 
     def precision(self) -> torch.autocast:
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.bf16)
 
     def steps(self, compiled: bool = False) -> tuple[Work, Work]:
         """Ours and the peer's, each from uint8 images on the host to updated weights."""
-        peer = self.peer()
+        peer = self.fastest_peer()
         detector, (images, targets) = from_torchvision(peer), self.inputs()
         loss = torch.compile(detector.loss, fullgraph=True, mode="reduce-overhead") if compiled else detector.loss
 
@@ -88,12 +105,26 @@ class Case:
         return ours, stepper(peer, peer_terms)
 
     def predictions(self) -> tuple[Work, Work]:
-        peer = self.peer().eval().requires_grad_(False)
+        peer = self.fastest_peer().eval().requires_grad_(False)
         detector, (images, _) = from_torchvision(peer), self.inputs()
         return (
             self.precision()(lambda: detector.predict(Batch.from_lists(images).to(self.device)).to("cpu").to_lists()),
             self.precision()(lambda: [out["boxes"].cpu() for out in peer([x.to(self.device) / 255 for x in images])]),
         )
+
+
+def with_library_product(work: Work) -> Work:
+    """As on an Intel processor, where our own matrix product is not used."""
+    return patch.object(matmul, "OWN_KERNEL", False)(work)
+
+
+def comparisons(name: str, case: Case, ours: Work, peer: Work, rounds: int, wait: Work) -> list[Comparison]:
+    """Where our own matrix product is in use, a second row goes without it."""
+    rows = {name: ours}
+    if matmul.OWN_KERNEL and case.device == "cpu" and not case.bf16:
+        rows["The same without our matrix product"] = with_library_product(ours)
+    *times, peer_times = take_turns([*rows.values(), peer], rounds, wait)
+    return [Comparison(*row, peer_times) for row in zip(rows, times, strict=True)]
 
 
 def peak_megabytes(work: Work, device: str) -> float:
@@ -138,24 +169,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", choices=("resnet18", "resnet50"))
+    parser.add_argument("--precision", choices=("float32", "bf16"), help="default: bf16 on a GPU, else float32")
     arguments = parser.parse_args()
     device, on_gpu = arguments.device, arguments.device == "cuda"
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     backbones = [arguments.only] if arguments.only else ["resnet18", "resnet50"]
-    cases = [Case(name, *shape, device) for name in backbones for shape in ((320, 427, 3), (800, 1067, 100))]
+    # The CPU's kernels skip zeros, so there the values must be realistic. A GPU node may have no network.
+    settings = {"pretrained": not on_gpu, "bf16": arguments.precision == "bf16" if arguments.precision else on_gpu}
+    cases = [Case(name, *shape, device, **settings) for name in backbones for shape in SHAPES]
     notes = ["| Step | Peak MB | torchvision |\n|---|--:|--:|"]
 
     def rows() -> Iterator[Comparison]:
         rounds = 20 if on_gpu else 3
         for case in cases + [replace(cases[-1], images=8)] * on_gpu:
             name, steps = f"{case}, {case.objects} objects each", case.steps()
-            yield compare(f"Training step, {name}", *steps, rounds=rounds, wait=wait)
+            yield from comparisons(f"Training step, {name}", case, *steps, rounds, wait)
             notes.append(f"| {name} | " + " | ".join(f"{peak_megabytes(step, device):,.0f}" for step in steps) + " |")
             if on_gpu and case.height == 800:
                 torch.compiler.reset()
                 yield compare(f"Step with CUDA graphs, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
         for case in (replace(case, images=1) for case in cases):
-            yield compare(f"Inference, {case}", *case.predictions(), rounds=max(5, rounds), wait=wait)
+            yield from comparisons(f"Inference, {case}", case, *case.predictions(), max(5, rounds), wait)
 
     print_table(rows())
     print("", *notes, "", *(refinement_cost(replace(case, images=1), wait) for case in cases[:2]), sep="\n")

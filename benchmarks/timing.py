@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from detlight.command import tune_process
@@ -31,8 +31,14 @@ def compare(
     rounds: int = 5,
     wait: Callable[[], object] = lambda: None,
 ) -> Comparison:
-    """Warm both up, then take turns, so that a change in the machine's load hits both. `wait` drains a GPU."""
-    tune_process()  # as the commands do; the peer gains from it too
+    return Comparison(name, *take_turns([ours, peer], rounds, wait))
+
+
+def take_turns(
+    works: Sequence[Callable[[], object]], rounds: int, wait: Callable[[], object] = lambda: None
+) -> list[list[float]]:
+    """Each work's seconds a call, for each round. A change in the machine's load hits all. `wait` drains a GPU."""
+    tune_process()  # as the commands do; the peers gain from it too
 
     def seconds(work: Callable[[], object], calls: int) -> float:
         wait()
@@ -47,9 +53,9 @@ def compare(
         first = seconds(work, 1)
         return 1 if first > 10 * SHORTEST_SAMPLE else max(1, int(SHORTEST_SAMPLE / seconds(work, 3)))
 
-    our_calls, peer_calls = warm_up(ours), warm_up(peer)
-    samples = [(seconds(ours, our_calls), seconds(peer, peer_calls)) for _ in range(rounds)]
-    return Comparison(name, [sample[0] for sample in samples], [sample[1] for sample in samples])
+    calls = [warm_up(work) for work in works]
+    samples = [list(map(seconds, works, calls)) for _ in range(rounds)]
+    return [list(column) for column in zip(*samples, strict=True)]
 
 
 def format_seconds(seconds: float) -> str:
