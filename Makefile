@@ -30,7 +30,8 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	for part in model launches ops evaluation data commands; do $(BIN)/python -m benchmarks.$$part || exit; done
+	$(BIN)/pip install --quiet --no-deps openvino  # without its telemetry package
+	for part in model runtimes launches ops evaluation data commands; do $(BIN)/python -m benchmarks.$$part || exit; done
 
 # GPU nodes often have no network, so this installs nothing: without .venv it uses the packages that PYTHON has.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
