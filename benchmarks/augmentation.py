@@ -16,8 +16,8 @@ import torch
 import detlight
 from detlight.command import tune_process
 from detlight.data.images import load_image
-from detlight.data.sources import align_classes, read_data
-from detlight.inference.datasets import join_tables, to_table, validation_data
+from detlight.data.sources import align_classes
+from detlight.inference.datasets import join_tables, read_validation, to_table
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.scoring import score
 from detlight.studies.analysis.resampling import draw_images, mean_over_classes, resample_ap
@@ -38,7 +38,7 @@ def main() -> None:
         "One view": detlight.load(arguments.checkpoint, **plain),
         "Augmented": detlight.load(arguments.checkpoint, **switches | {"tta": True}),
     }
-    val = read_data(*validation_data(arguments.checkpoint))
+    val = read_validation(arguments.checkpoint)
     val, tables = align_classes(val, predictors["One view"].classes).first_images(arguments.limit), defaultdict(list)
     for name, predictor in predictors.items():
         inputs: list = []  # both ways of merging start from the same candidates

@@ -23,8 +23,8 @@ from benchmarks.model import Case
 from benchmarks.timing import compare, print_table
 from detlight import export
 from detlight.data.images import load_image
-from detlight.data.sources import align_classes, read_data
-from detlight.inference.datasets import detect_data_set, join_tables, to_table, validation_data
+from detlight.data.sources import align_classes
+from detlight.inference.datasets import detect_data_set, join_tables, read_validation, to_table
 from detlight.inference.export.files import encode, open_file
 from detlight.inference.switches import add_switches, given_switches
 from detlight.metrics.scoring import score
@@ -72,9 +72,7 @@ def accuracy(arguments: argparse.Namespace, flags: list[str], folder: Path) -> N
     """On the run's validation data. A batch has images of one size, and is filled up with repeats."""
     model, predictor = folder / "model.onnx", detlight.load(arguments.checkpoint, **given_switches(arguments))
     export.main([*flags, "--checkpoint", arguments.checkpoint, "--out", str(model)])
-    val = align_classes(read_data(*validation_data(arguments.checkpoint)), predictor.classes).first_images(
-        arguments.limit
-    )
+    val = align_classes(read_validation(arguments.checkpoint), predictor.classes).first_images(arguments.limit)
     groups = defaultdict(list)
     for index, size in enumerate(val.sizes.tolist()):
         groups[tuple(size)].append(index)

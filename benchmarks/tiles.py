@@ -20,8 +20,8 @@ from benchmarks.model import peak_megabytes
 from detlight.annotations import Annotations
 from detlight.command import tune_process
 from detlight.data.images import load_image
-from detlight.data.sources import align_classes, read_data
-from detlight.inference.datasets import detect_data_set, validation_data
+from detlight.data.sources import align_classes
+from detlight.inference.datasets import detect_data_set, read_validation
 from detlight.metrics.scoring import score
 
 SIDE, GREY = 6, 114
@@ -57,7 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tune_process()
     whole, tiled = detlight.load(arguments.checkpoint), detlight.load(arguments.checkpoint, tile=arguments.tile)
-    val = align_classes(read_data(*validation_data(arguments.checkpoint)), whole.classes)
+    val = align_classes(read_validation(arguments.checkpoint), whole.classes)
     val = val.first_images(min(arguments.montages, len(val) // SIDE**2) * SIDE**2)
     with TemporaryDirectory() as folder:
         large = montages(val, Path(folder))

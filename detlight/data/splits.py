@@ -38,6 +38,12 @@ def listed(data: Data) -> list[str]:
     return [str(source) for source in (data if isinstance(data, list | tuple) else [data])]
 
 
+def is_divided(data: Data | None) -> bool:
+    """Whether all of `data` is one part of a hold-out split or of a fold."""
+    divisions = {Division.parse(source)[0] for source in listed(data or [])}
+    return len(divisions) == 1 and None not in divisions
+
+
 @dataclass(frozen=True)
 class Division:
     """What stands in front of a source. The sources of a list that have the same one are divided as one data set."""

@@ -17,7 +17,8 @@ from detlight.data.batches import evaluation_batches
 from detlight.data.dataset import DetectionDataset, collate
 from detlight.data.images import load_image
 from detlight.data.proposals import Proposals, cached_selective_search
-from detlight.data.splits import Data
+from detlight.data.sources import read_data
+from detlight.data.splits import Data, Division, listed
 from detlight.errors import UserError
 from detlight.geometry import frames
 from detlight.inference.predictor import Predictor
@@ -34,6 +35,20 @@ def validation_data(checkpoint: str | Path) -> tuple[Data, str | None]:
     """What a checkpoint's run was validated on, and the folder of its images if the run names one."""
     data = read_checkpoint(checkpoint).get("config", {}).get("data", {})
     return data.get("val") or [], data.get("val_images") or data.get("images")
+
+
+def read_validation(checkpoint: str | Path, images: str | None = None) -> Annotations:
+    """The images that a checkpoint's run was validated on, with the labels that they have now."""
+    sources, own_images = validation_data(checkpoint)
+    if not sources:
+        raise UserError(f"{checkpoint} names no validation data; give --truth DATA")
+    if (split := read_checkpoint(checkpoint)["detlight"].get("split")) is None:
+        return read_data(sources, images or own_images)
+    # Dividing the data again after any edit would put training images among them.
+    whole = read_data([Division.parse(source)[1] for source in listed(sources)], images or own_images, split="train")
+    if missing := sorted(set(split["val"]).difference(whole.files.tolist())):
+        raise UserError(f"the run held out {missing[0]}, which its data no longer has; give --truth DATA")
+    return whole.keep_images(np.isin(whole.files, split["val"]))
 
 
 def detect_data_set(predictor: Predictor, annotations: Annotations) -> DetectionTable:

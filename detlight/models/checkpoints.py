@@ -91,7 +91,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def rebuild(description: Description, trust_code: bool = False, **postprocess: Any) -> Detector:
     """The described detector, plain and ready to predict, with any post-processing settings replaced."""
-    description = _upgraded(description)
+    description = upgrade(description)
     layers = [{name: description[name] for name in SECTIONS}, {"postprocess": postprocess}]
     try:
         config = Schema(trusted=trust_code).resolve(Detector, layers, "model")
@@ -114,7 +114,7 @@ def rebuild(description: Description, trust_code: bool = False, **postprocess: A
 
 def load_initial_weights(detector: Detector, path: str | Path) -> list[str]:
     """Start from every layer of a checkpoint that fits and still means the same. Names and returns the others."""
-    source = _upgraded(read_checkpoint(path)["detlight"])
+    source = upgrade(read_checkpoint(path)["detlight"])
     weights, fresh, unused = transfer_weights(source, describe(detector, ImageSize()))
     if not weights:
         raise UserError(f"model.weights: {path} holds another architecture, of which no layer fits")
@@ -138,7 +138,7 @@ def upgrade_weights(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {renamed(name): value for name, value in state_dict.items()}
 
 
-def _upgraded(description: Description) -> Description:
+def upgrade(description: Description) -> Description:
     if description["version"] == VERSION:
         return description
     upgraded = description | {"version": VERSION, "weights": upgrade_weights(description["weights"])}

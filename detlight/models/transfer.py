@@ -30,7 +30,7 @@ def transfer_weights(
             weights |= {f"{layer}.{name}": found[name] for name in tensors}
         else:
             fresh.append(layer)
-    return weights, _shortened(fresh, ours), _shortened([layer for layer in theirs if layer not in ours], theirs | ours)
+    return weights, shortened(fresh, ours), shortened([layer for layer in theirs if layer not in ours], theirs | ours)
 
 
 def _layers(weights: Mapping[str, Tensor], parts: Collection[str]) -> dict[str, dict[str, Tensor]]:
@@ -66,7 +66,7 @@ def _meanings(description: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _shortened(chosen: Collection[str], layers: Collection[str]) -> list[str]:
+def shortened(chosen: Collection[str], layers: Collection[str]) -> list[str]:
     """`chosen`, with one name for each module of which all layers are among them."""
     others = [f"{layer}." for layer in layers if layer not in chosen]
 

@@ -13,7 +13,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -40,6 +40,13 @@ def class_digest(class_path: str) -> str:
     kind = pkgutil.resolve_name(class_path)
     found = digest([_Reach(kind.__module__).describe(kind)])
     return _before_training.get(found, found)
+
+
+def edited_classes(stored: Mapping[str, Any], parts: Iterable[object]) -> list[str]:
+    """The user's classes among `parts` that are no longer what a checkpoint's `code` says that they were."""
+    paths = sorted({f"{type(part).__module__}.{type(part).__qualname__}" for part in parts})
+    digests = stored["digests"] if stored.get("python") == PYTHON else {}
+    return [path for path in paths if path in digests and class_digest(path) != digests[path]]
 
 
 @contextmanager

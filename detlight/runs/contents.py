@@ -55,7 +55,7 @@ def images_digest(annotations: Annotations) -> str:
     files = annotations.files.tolist()
     tasks = [files[start : start + FILES_A_TASK] for start in range(0, len(files), FILES_A_TASK)]
     with ThreadPoolExecutor(8) as pool:  # a cluster's file system is slow to answer, but answers many at once
-        return digest(pool.map(lambda some: digest(map(_sample, some)), tasks))
+        return digest(pool.map(lambda some: digest(map(image_sample, some)), tasks))
 
 
 def file_digest(path: str) -> str:
@@ -69,7 +69,7 @@ def file_digest(path: str) -> str:
     return digest([described["classes"], *(weight.float().numpy() for weight in described["weights"].values())])
 
 
-def _sample(path: str) -> bytes:
+def image_sample(path: str) -> bytes:
     if scenes.is_generated(path):
         return path.encode()
     with Path(path).open("rb", buffering=0) as file:

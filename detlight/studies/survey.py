@@ -10,11 +10,13 @@ import torch
 from detlight.config.files import Config, flatten, tidy
 from detlight.config.schema import AUTO
 from detlight.data.rotation import rotated_test_set
+from detlight.data.settings import ImageSize
 from detlight.errors import UserError
-from detlight.models.checkpoints import read_checkpoint
+from detlight.models.checkpoints import Description, describe, read_checkpoint, upgrade
 from detlight.runs.contents import digest
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import LENGTH_KEYS, is_free
+from detlight.studies.fairness import count_leaks, refuse_head_starts
 from detlight.studies.plan import Study, Survey, Task, read_manifest
 from detlight.studies.runs import postprocess_keys
 from detlight.studies.work import devices_of, is_trained, needs_rescoring, open_tests, prepare_task
@@ -29,6 +31,7 @@ def survey(study: Study) -> Survey:
     with _blamed_on((trunks or tasks)[0]):
         auto = _agree(study, trunks + tasks, own, inputs)
     checked: dict[str, Fit] = {}  # the last fit of each variant that has work left
+    firsts: dict[str, Fit] = {}  # and of every variant, and of the trunk
     frozen: list[list[str]] = []
 
     def look_at(task: Task, is_ready: bool) -> Task:
@@ -45,6 +48,7 @@ def survey(study: Study) -> Survey:
             if task.variant not in checked and not done:
                 _check(task, list(fits.values()))
                 checked[task.variant] = list(fits.values())[-1]
+            firsts.setdefault(task.variant, list(fits.values())[-1])
             frozen.extend(fit.config["model"]["frozen"] for fit in fits.values() if task.seed is not None)
             return replace(task, done=done, identities={name: fit.identity for name, fit in fits.items()})
 
@@ -58,11 +62,17 @@ def survey(study: Study) -> Survey:
     for variant in (variant for variant in study.variants if variant.switches and variant.source in checked):
         with _blamed_on(variant.name):
             checked[variant.source].check(postprocess=postprocess_keys(variant.switches))
+    of_trunk = firsts.pop(trunks[0].variant) if trunks else None
+    if study.trunk and checked and len(firsts) > 1:
+        starters = {name: fit for name, fit in firsts.items() if "model.weights" not in own[name]}
+        refuse_head_starts(_trunk_description(study.trunk.checkpoint, of_trunk), starters)
     configs = [fit.config for fit in checked.values()]
     gpus = 0 if all(config["trainer"]["accelerator"] == "cpu" for config in configs) else torch.cuda.device_count()
     is_light = study.trunk is not None and all("backbone" in parts for parts in frozen)
     start = "with this trunk's features" if is_light else "when starting from this trunk"
-    scope = f"{start}, not in training from the start" if study.trunk else None
+    scopes = [f"{start}, not in training from the start"] if study.trunk else []
+    scopes += [f"on test images of which training has seen {seen:,}"] if (seen := count_leaks(firsts)) else []
+    scope = ", ".join(scopes) or None
     return Survey(trunks, tasks, auto, max(map(devices_of, configs), default=1), gpus, scope, is_light)
 
 
@@ -76,6 +86,14 @@ def estimate(found: Survey, threads: int | None) -> dict[str, Estimate]:
                 each = [try_fit(fit) for fit in prepare_task(_without_weights(task), inputs).values()]
             estimates[task.variant] = Estimate(*map(sum, zip(*each, strict=True)))
     return estimates
+
+
+def _trunk_description(checkpoint: Path | None, fit: Fit | None) -> Description:
+    """Only its shapes count, so it need not be trained yet."""
+    if checkpoint:
+        return upgrade(read_checkpoint(checkpoint)["detlight"])
+    assert fit is not None
+    return describe(fit.build_blank_module().detector, ImageSize())
 
 
 def _without_weights(task: Task) -> Task:

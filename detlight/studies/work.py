@@ -148,6 +148,8 @@ def _has_other_schedule(task: Task, fits: dict[str, Fit]) -> bool:
         for identity, fit in pairs:
             fit.folder.refuse(identity.conflicts(fit.identity))
     except UserError as error:
+        if task.seed is None:  # all runs start from the trunk, so none of them could stay
+            raise
         raise UserError(f"{error}. Or rename the variant, or remove {task.folder.parent} to train it anew.") from None
     return any(identity.extensions or identity.length != fit.identity.length for identity, fit in pairs)
 

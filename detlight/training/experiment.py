@@ -156,6 +156,8 @@ def _introduce(fit: Fit) -> None:
         print(f"{len(fit.val):,} of the images are held out for validation. --data.val names other data.")
     for text in filter(None, [describe_choices(fit.chosen)]):
         print(text, flush=True)
+    if fit.seen_images:
+        print(f"warning: training has seen {fit.seen_images:,} validation images, which inflates AP.", file=sys.stderr)
     for text in advice_for(fit.config, fit.train, fit.val):
         print(f"warning: {text}", file=sys.stderr)
 

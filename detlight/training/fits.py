@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from detlight.errors import UserError
 from detlight.runs import code, contents, version_1
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import Identity, is_free
-from detlight.training import ranks
+from detlight.training import leaks, ranks
 from detlight.training.auto import choices
 from detlight.training.capacity import images_per_pass
 from detlight.training.datamodule import LOADER_KEYS, DetectionData
@@ -43,6 +44,13 @@ class Fit:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.config["run_dir"])
+
+    @cached_property
+    def seen_images(self) -> int:
+        """How many validation images it trains on, or its starting weights were trained on."""
+        if self.val is None:
+            return 0
+        return leaks.count_copies(self.train, self.val) or leaks.count_seen_by_weights(self.config, self.val)
 
     @property
     def code(self) -> dict[str, str]:

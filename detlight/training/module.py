@@ -18,7 +18,8 @@ from detlight.config.classes import Choice
 from detlight.config.files import listed
 from detlight.config.schema import Schema
 from detlight.data.dataset import DetectionDataset
-from detlight.errors import UserError
+from detlight.data.splits import is_divided
+from detlight.errors import UserError, did_you_mean
 from detlight.inference.features import StoredFeatures, frozen_cut, stored_inputs
 from detlight.losses.checks import check_box_losses
 from detlight.losses.state import read_state, write_state
@@ -42,6 +43,7 @@ class DetectionModule(LightningModule):
     Args:
         weights: A checkpoint to start from, or a list in which later ones win. Every layer that fits is loaded.
         frozen: Any of `backbone`, `rpn` and `head`. They stay as they are, bit for bit.
+        fresh: Parts or layers not to take from `weights`, such as `head` or `head.classifier`.
         fresh_regressors: Do not take the box regressors that are to be trained from `weights`.
         cache_features: Compute what is frozen once for each image and its flips, and keep it on the disk.
         compile: `true` runs the loss through `torch.compile`. `cuda_graphs` also replays it as CUDA graphs.
@@ -63,6 +65,7 @@ class DetectionModule(LightningModule):
         optimization: Choice[Optimization] = Optimization,
         weights: str | list[str] | None = None,
         frozen: tuple[Literal["backbone", "rpn", "head"], ...] = (),
+        fresh: tuple[str, ...] = (),
         fresh_regressors: bool = False,
         cache_features: bool = False,
         compile: bool | Literal["cuda_graphs"] = False,
@@ -73,7 +76,7 @@ class DetectionModule(LightningModule):
         self.save_hyperparameters()
         parts = {"backbone": backbone, "rpn": rpn, "head": head, "postprocess": postprocess, "weights": weights}
         training = {"optimization": optimization, "frozen": frozen, "compile": compile, "fast": fast}
-        reuse = {"fresh_regressors": fresh_regressors, "cache_features": cache_features}
+        reuse = {"fresh": fresh, "fresh_regressors": fresh_regressors, "cache_features": cache_features}
         self.settings = Schema().resolve(DetectionModule, [parts, training, reuse], "model")
         self.optimization = build(Optimization, self.settings["optimization"], "model.optimization")
         self._note_hyperparameters(self.settings)  # as plain data, which a checkpoint can hold
@@ -101,9 +104,22 @@ class DetectionModule(LightningModule):
         self._note_hyperparameters({"classes": list(classes)} if "classes" in self.hparams else {})
         self.train()
 
+    def fresh_parts(self, detector: Detector) -> dict[str, nn.Module]:
+        """Those that take nothing from `weights`, by name."""
+        parts = dict(detector.named_modules())
+        named = {name: parts[name] for name in self.settings["fresh"] if name in parts}
+        for name in self.settings["fresh"]:
+            # Another variant's part may have layers that this one lacks, so only the first two names must be known.
+            if (known := ".".join(name.split(".")[:2])) not in parts:
+                raise UserError(f"model.fresh: the detector has no {known}.{did_you_mean(known, parts)}")
+            if (owner := name.partition(".")[0]) in self.settings["frozen"]:
+                raise UserError(f"model.fresh: {name} would stay untrained in a frozen {owner}")
+        regressors = {name: part for name, part in parts.items() if isinstance(part, BoxRegressor)}
+        trained = {name: part for name, part in regressors.items() if part.deltas.weight.requires_grad}
+        return named | (trained if self.settings["fresh_regressors"] else {})
+
     def _load_weights(self, detector: Detector) -> None:
-        regressors = [part for part in detector.modules() if isinstance(part, BoxRegressor)]
-        kept = [part for part in regressors if self.settings["fresh_regressors"] and part.deltas.weight.requires_grad]
+        kept = list(self.fresh_parts(detector).values())
         fresh = [deepcopy(part.state_dict()) for part in kept]
         misfits = [load_initial_weights(detector, path) for path in listed(self.settings["weights"])]
         for part, state in zip(kept, fresh, strict=True):
@@ -235,6 +251,8 @@ class DetectionModule(LightningModule):
         checkpoint["detlight"] = describe(predictor, data.size, data.train.category_ids, data.search, weights)
         checkpoint["detlight"]["pixel_range"] = data.train.pixel_range
         checkpoint["detlight"]["largest_image"] = max(data.train.sizes.tolist(), key=math.prod)
+        if data.val is not None and is_divided(data.val_source[0]):  # changed data would be divided anew
+            checkpoint["detlight"]["split"] = {"train": data.train.files.tolist(), "val": data.val.files.tolist()}
         checkpoint["loss_state"] = read_state(self.detector)
         # Loading it again needs neither the network nor the files that the run began with.
         fresh = {"weights": None, "backbone": checkpoint["detlight"]["backbone"]}

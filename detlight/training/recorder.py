@@ -220,6 +220,7 @@ class Recorder(Callback):
         improved = merit is not None and (self.best is None or merit >= self.best)
         self.best = merit if improved else self.best
         checkpoint = self.trainer.checkpoint() | {"config": self.record.config} | extras
+        checkpoint["code"] = {"python": self.record.identity.python, "digests": self.record.identity.contents}
         checkpoint["detlight"]["automatic"] = list(self.record.chosen)
         if validation and validation.scores and validation.scores.best_threshold:
             checkpoint["detlight"]["best_threshold"] = float(validation.scores.best_threshold["score"])

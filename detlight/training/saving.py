@@ -10,7 +10,7 @@ from detlight.errors import UserError
 from detlight.runs.folder import RunFolder
 from detlight.storage import write_atomically
 
-KEPT_IN_BEST = ("detlight", "config", "global_step", "hyper_parameters", "pytorch-lightning_version")
+KEPT_IN_BEST = ("detlight", "config", "code", "global_step", "hyper_parameters", "pytorch-lightning_version")
 
 
 def save_checkpoints(folder: RunFolder, checkpoint: dict[str, Any], is_best: bool, commit: Callable[[], None]) -> None:

@@ -83,7 +83,9 @@ def _sentence(comparison: Comparison, verdict: Verdict, count: int) -> str:
         values = " and ".join(f"{100 * each.mean('AP'):.1f}" for each in verdict.unlearned)
         parts.append(f"{names} {have} hardly learned (AP {values}); train for longer, or check the config.")
     elif change.low == change.high:
-        parts.append("Their AP is exactly the same in every run. Does the change take effect?")
+        parts.append(
+            "Their AP is exactly the same in every run. Does the change take effect? In a frozen part it has none."
+        )
     elif verdict.outcome == "undecided":
         parts.append(_advice(needed(comparison, verdict), judged=change.seed_error is not None))
     failed = {name: why for each in _pair(verdict) for name, why in each.failed.items()}
