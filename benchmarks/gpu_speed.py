@@ -31,14 +31,13 @@ SETTINGS = {
     "model.backbone": "{pretrained: false, frozen_norm: true, frozen_stride: 4}",  # as with ImageNet's weights
     "model.optimization.lr": 1e-5,
     "trainer.devices": 1,
-    "trainer.enable_progress_bar": "false",
     "wandb.mode": "disabled",
 }
 
 
 def time_steps(device: str) -> None:
     wait = torch.get_device_module(device).synchronize
-    cases = {target: Case(*MODEL, device, images) for images, target in TARGETS.items()}
+    cases = {target: Case(*MODEL, device, images, bf16=device == "cuda") for images, target in TARGETS.items()}
     print_table(
         compare(f"Training step, {case} (target: {target}x)", *case.steps(), rounds=ROUNDS, wait=wait)
         for target, case in cases.items()

@@ -94,15 +94,13 @@ def coco_epoch(images_per_pass: int, count: int = COCO_IMAGES) -> tuple[list[Ext
     return extents, CoarsePadding(DetectionDataset(annotations, size))
 
 
-def count_compilations(detector: Detector, batches: Iterable[Batch], lower: Callable[..., object] | None = None) -> int:
-    """Each graph is traced, and handed to `lower` for the conditions that it may add, but none is run."""
+def count_compilations(detector: Detector, batches: Iterable[Batch]) -> int:
+    """Each graph is traced, but no code is generated for it, and it is not run."""
     graphs = []
 
     def backend(graph: torch.fx.GraphModule, inputs: list[object]) -> Callable[..., list[Tensor]]:
         graphs.append(graph)
         results = [torch.zeros(()) for _ in graph.graph.output_node().args[0]]
-        if lower:
-            lower(graph, inputs)
         return lambda *_: results
 
     torch.compiler.reset()
@@ -146,7 +144,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("ops", "compilations"))
     only = parser.parse_args().only
     if only != "compilations":
-        print_ops(["resnet18", "resnet50"])
+        print_ops(["resnet50"])
     if only is None:
         print()
     if only != "ops":

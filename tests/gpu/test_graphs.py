@@ -1,6 +1,7 @@
 """`model.compile: cuda_graphs` with accumulation. A CPU has no graphs, so a stand-in reuses memory as they do."""
 
 import torch
+from torch._dynamo.utils import counters
 
 from detlight.training import compiled
 from tests.training.support import checkpoint, fit
@@ -33,3 +34,4 @@ def test_accumulated_gradients_are_those_of_plain_passes(device, tmp_path, monke
         state = checkpoint(tmp_path / mode)["optimizer_states"][0]["state"]
         sums.append(torch.cat([each["momentum_buffer"].flatten() for each in state.values()]))
     assert (sums[1] - sums[0]).norm() < 0.02 * sums[0].norm()
+    assert not counters["inductor"]["cudagraph_skips"]
