@@ -46,6 +46,7 @@ class Case:
     images: int = 2
     pretrained: bool = False  # ImageNet weights, which need a network once, and a photo instead of noise
     bf16: bool = False
+    peer_layout: torch.memory_format = torch.channels_last  # of its weights
 
     def __str__(self) -> str:
         return f"{self.backbone}, {self.images} x {self.width}x{self.height}"
@@ -63,8 +64,8 @@ class Case:
         model.roi_heads.box_predictor.cls_score.bias.data[1:3] = 2.5
         return model.to(self.device)
 
-    def fastest_peer(self) -> FasterRCNN:
-        return self.peer().to(memory_format=torch.channels_last)
+    def timed_peer(self) -> FasterRCNN:
+        return self.peer().to(memory_format=self.peer_layout)
 
     def inputs(self) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
         frame = torch.tensor([self.width, self.height])
@@ -81,7 +82,7 @@ class Case:
 
     def steps(self, compiled: bool = False) -> tuple[Work, Work]:
         """Ours and the peer's, each from uint8 images on the host to updated weights."""
-        peer = self.fastest_peer()
+        peer = self.timed_peer()
         detector, (images, targets) = from_torchvision(peer), self.inputs()
         loss = torch.compile(detector.loss, fullgraph=True, mode="reduce-overhead") if compiled else detector.loss
 
@@ -105,7 +106,7 @@ class Case:
         return ours, stepper(peer, peer_terms)
 
     def predictions(self) -> tuple[Work, Work]:
-        peer = self.fastest_peer().eval().requires_grad_(False)
+        peer = self.timed_peer().eval().requires_grad_(False)
         detector, (images, _) = from_torchvision(peer), self.inputs()
         return (
             self.precision()(lambda: detector.predict(Batch.from_lists(images).to(self.device)).to("cpu").to_lists()),
@@ -118,13 +119,17 @@ def with_library_product(work: Work) -> Work:
     return patch.object(matmul, "OWN_KERNEL", False)(work)
 
 
-def comparisons(name: str, case: Case, ours: Work, peer: Work, rounds: int, wait: Work) -> list[Comparison]:
-    """Where our own matrix product is in use, a second row goes without it."""
-    rows = {name: ours}
+def comparisons(
+    name: str, case: Case, make: Callable[[Case], tuple[Work, Work]], rounds: int, wait: Work
+) -> tuple[list[Comparison], tuple[Work, Work]]:
+    """Beside the peer in its faster layout, and both sides' work. A second row goes without our own matrix product."""
+    (ours, peer), (_, channels_first) = make(case), make(replace(case, peer_layout=torch.contiguous_format))
+    rows, peers = {name: ours}, [peer, channels_first]
     if matmul.OWN_KERNEL and case.device == "cpu" and not case.bf16:
         rows["The same without our matrix product"] = with_library_product(ours)
-    *times, peer_times = take_turns([*rows.values(), peer], rounds, wait)
-    return [Comparison(*row, peer_times) for row in zip(rows, times, strict=True)]
+    times = take_turns([*rows.values(), *peers], rounds, wait)
+    peer, peer_times = min(zip(peers, times[len(rows) :], strict=True), key=lambda pair: statistics.median(pair[1]))
+    return [Comparison(*row, peer_times) for row in zip(rows, times, strict=False)], (ours, peer)
 
 
 def peak_megabytes(work: Work, device: str) -> float:
@@ -182,14 +187,15 @@ def main() -> None:
     def rows() -> Iterator[Comparison]:
         rounds = 20 if on_gpu else 3
         for case in cases + [replace(cases[-1], images=8)] * on_gpu:
-            name, steps = f"{case}, {case.objects} objects each", case.steps()
-            yield from comparisons(f"Training step, {name}", case, *steps, rounds, wait)
+            name = f"{case}, {case.objects} objects each"
+            timed, steps = comparisons(f"Training step, {name}", case, Case.steps, rounds, wait)
+            yield from timed
             notes.append(f"| {name} | " + " | ".join(f"{peak_megabytes(step, device):,.0f}" for step in steps) + " |")
             if on_gpu and case.height == 800:
                 torch.compiler.reset()
                 yield compare(f"Step with CUDA graphs, {name}", *case.steps(compiled=True), rounds=rounds, wait=wait)
         for case in (replace(case, images=1) for case in cases):
-            yield from comparisons(f"Inference, {case}", case, *case.predictions(), max(5, rounds), wait)
+            yield from comparisons(f"Inference, {case}", case, Case.predictions, max(5, rounds), wait)[0]
 
     print_table(rows())
     print("", *notes, "", *(refinement_cost(replace(case, images=1), wait) for case in cases[:2]), sep="\n")

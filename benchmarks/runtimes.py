@@ -82,7 +82,7 @@ def contenders(case: Case, precision: str, checkpoint: Path) -> tuple[dict[str, 
 
 
 def print_rows(case: Case, ours: dict[str, Work], peers: dict[str, Work]) -> None:
-    times = dict(zip(ours | peers, take_turns(list((ours | peers).values()), rounds=5), strict=True))
+    times = dict(zip(ours | peers, take_turns(list((ours | peers).values()), rounds=3), strict=True))
     fastest = min((times[name] for name in peers), key=statistics.median)
     for name, seconds in times.items():
         ratios = Comparison(name, seconds, fastest).ratios

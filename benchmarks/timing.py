@@ -1,5 +1,6 @@
 """Times detlight beside a peer, in one run, and prints the results as a Markdown table."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from detlight.command import tune_process
 
 SHORTEST_SAMPLE = 0.02  # seconds; quicker work is repeated within a sample
+# On a busy machine, DETLIGHT_CLOCK=process_time with OMP_NUM_THREADS=1 counts only the CPU time of this process.
+CLOCK = getattr(time, os.environ.get("DETLIGHT_CLOCK", "perf_counter"))
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,11 @@ def take_turns(
 
     def seconds(work: Callable[[], object], calls: int) -> float:
         wait()
-        start = time.perf_counter()
+        start = CLOCK()
         for _ in range(calls):
             work()
         wait()
-        return (time.perf_counter() - start) / calls
+        return (CLOCK() - start) / calls
 
     def warm_up(work: Callable[[], object]) -> int:
         """The number of calls that fill a sample."""
