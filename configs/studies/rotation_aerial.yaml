@@ -20,5 +20,4 @@ variants:
     data.augmentation.rotation: {labels: ellipse}
     model.head.box_loss: {class_path: RotationUncertaintyLoss, renormalize: true}
   true outline: {data.augmentation.rotation: {labels: outline}}
-  largest box: {data.augmentation.rotation: {labels: largest}}
   no rotation: {}

@@ -22,14 +22,20 @@ def count_leaks(fits: Mapping[str, Fit]) -> int:
     return expected
 
 
-def refuse_head_starts(trunk: Description, fits: Mapping[str, Fit]) -> None:
-    """A variant that cannot take a trained layer from the trunk would lose to one that can, whatever it changes."""
+def check_head_starts(trunk: Description, fits: Mapping[str, Fit]) -> list[str]:
+    """Refuse variants that take different layers from the trunk. Returns a note on each that adds layers of its own."""
     modules = {name: fit.build_blank_module() for name, fit in fits.items()}
     fresh = tuple(f"{part}." for module in modules.values() for part in module.fresh_parts(module.detector))
     layers = [name.rpartition(".")[0] for name in trunk["weights"]]
-    taken = {}
+    taken, notes = {}, []
     for name, module in modules.items():
-        keys = transfer_weights(trunk, describe(module.detector, ImageSize()))[0].keys() & trunk["weights"].keys()
+        weights, untrained, _ = transfer_weights(trunk, describe(module.detector, ImageSize()))
+        keys = weights.keys() & trunk["weights"].keys()
+        if added := [layer for layer in untrained if not f"{layer}.".startswith(fresh)]:
+            notes.append(
+                f"{name} has layers that the trunk lacks ({', '.join(added)}). They have only the fine-tuning in which "
+                "to learn, which counts against it."
+            )
         taken[name] = {key.rpartition(".")[0] for key in keys if not key.startswith(fresh)}
     for (baseline, expected), (name, own) in pairwise(taken.items()):
         if unshared := shortened(sorted(own ^ expected), layers):
@@ -38,3 +44,4 @@ def refuse_head_starts(trunk: Description, fits: Mapping[str, Fit]) -> None:
                 f"favour it. Add `model.fresh: [{', '.join(unshared)}]` to `common`, so that all variants train that "
                 "from the start, or leave out `trunk`."
             )
+    return notes

@@ -58,6 +58,7 @@ class Survey:
     gpus: int
     scope: str | None = None  # what the verdicts cover
     is_light: bool = False  # the runs train only on stored features, which is fastest with a core each
+    notes: list[str] = field(default_factory=list)  # for the comparison
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,9 @@ class Study:
             sweep = sweeps.setdefault(each.family, {"key": ", ".join(each.point), "points": {}})
             sweep["points"][each.name] = values if len(values) > 1 else values[0]
         content = {"version": VERSION, "variants": variants, "test_angles": self.angles, "sweeps": sweeps}
+        found = {"scope": survey.scope, "notes": survey.notes, "auto": survey.auto}
         with self.guard().writing():
-            write_json(self.folder / MANIFEST, content | self.reporting | {"scope": survey.scope, "auto": survey.auto})
+            write_json(self.folder / MANIFEST, content | self.reporting | found)
 
 
 def read_manifest(folder: Path) -> Config:

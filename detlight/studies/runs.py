@@ -186,6 +186,7 @@ def _add_study(found: Found, folder: Path, alone: bool) -> None:
         found.sweeps = {name: Sweep(**sweep) for name, sweep in manifest.get("sweeps", {}).items()}
         found.margin, found.metrics = manifest.get("margin"), manifest.get("metrics")
         found.scope = manifest.get("scope")
+    found.notes += manifest.get("notes", [])
     variants: dict[str, list[Run]] = {}
     for name, paths in manifest["variants"].items():
         name = str(folder / name) if name in found.variants else name

@@ -16,7 +16,7 @@ from detlight.models.checkpoints import Description, describe, read_checkpoint, 
 from detlight.runs.contents import digest
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import LENGTH_KEYS, is_free
-from detlight.studies.fairness import count_leaks, refuse_head_starts
+from detlight.studies.fairness import check_head_starts, count_leaks
 from detlight.studies.plan import Study, Survey, Task, read_manifest
 from detlight.studies.runs import postprocess_keys
 from detlight.studies.work import devices_of, is_trained, needs_rescoring, open_tests, prepare_task
@@ -63,9 +63,10 @@ def survey(study: Study) -> Survey:
         with _blamed_on(variant.name):
             checked[variant.source].check(postprocess=postprocess_keys(variant.switches))
     of_trunk = firsts.pop(trunks[0].variant) if trunks else None
-    if study.trunk and checked and len(firsts) > 1:
+    notes = []
+    if study.trunk:
         starters = {name: fit for name, fit in firsts.items() if "model.weights" not in own[name]}
-        refuse_head_starts(_trunk_description(study.trunk.checkpoint, of_trunk), starters)
+        notes = check_head_starts(_trunk_description(study.trunk.checkpoint, of_trunk), starters)
     configs = [fit.config for fit in checked.values()]
     gpus = 0 if all(config["trainer"]["accelerator"] == "cpu" for config in configs) else torch.cuda.device_count()
     is_light = study.trunk is not None and all("backbone" in parts for parts in frozen)
@@ -73,7 +74,7 @@ def survey(study: Study) -> Survey:
     scopes = [f"{start}, not in training from the start"] if study.trunk else []
     scopes += [f"on test images of which training has seen {seen:,}"] if (seen := count_leaks(firsts)) else []
     scope = ", ".join(scopes) or None
-    return Survey(trunks, tasks, auto, max(map(devices_of, configs), default=1), gpus, scope, is_light)
+    return Survey(trunks, tasks, auto, max(map(devices_of, configs), default=1), gpus, scope, is_light, notes)
 
 
 def estimate(found: Survey, threads: int | None) -> dict[str, Estimate]:

@@ -36,10 +36,16 @@ def test_all_variants_take_the_same_layers_from_a_trunk(variant, part, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "variant", [{"model.head": "CascadeHead"}, {"model.head": "IoUBranchHead"}, {"model.head.tower": "DoubleTower"}]
+    ("variant", "added"),
+    [
+        ({"model.head": "CascadeHead"}, None),  # its later stages start as copies of the first
+        ({"model.head.box_loss": "KLLoss"}, None),
+        ({"model.head.tower": "DoubleTower"}, "head.tower.blocks"),
+    ],
 )
-def test_a_variant_may_add_layers_to_a_trunk(variant, tmp_path):
-    assert survey(read_study(study_file(tmp_path, variant, trunk={}))).tasks
+def test_layers_that_a_variant_adds_to_a_trunk_are_named(variant, added, tmp_path):
+    notes = survey(read_study(study_file(tmp_path, variant, trunk={}))).notes
+    assert [note.partition(". ")[0] for note in notes] == [f"b has layers that the trunk lacks ({added})"] * bool(added)
 
 
 def test_a_variant_that_trains_on_the_test_images_is_refused(tmp_path):
