@@ -19,7 +19,7 @@ CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in
 SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
 CPU_SIDES, GPU_SIDES = (320, 576), (640, 1024)  # the least and the most for an image's shorter side
 # Seconds of one core for a training image, measured with AVX2: for each of its pixels, and for each of its RoIs.
-PIXEL_SECONDS, ROI_SECONDS = 1.9e-6, 2.5e-4
+PIXEL_SECONDS, ROI_SECONDS = 1.05e-6, 1.7e-4
 
 
 class Rules:
@@ -91,7 +91,7 @@ class Rules:
 
     def batch_size(self) -> int:
         """Small data sets learn more from many small steps."""
-        return int(np.clip(2 ** round(math.log2(math.sqrt(len(self.train)) / 4)), 2, 16))
+        return int(np.clip(2 ** round(math.log2(math.sqrt(len(self.train)) / 6)), 2, 16))
 
     def epochs(self) -> int:
         """On a CPU, what about five minutes of two cores allow for 200 images, and more for more images or cores."""
