@@ -92,8 +92,9 @@ def _refuse_early(out: Path, switches: dict[str, object]) -> None:
 def _samples(checkpoint: str) -> list[np.ndarray]:
     """The validation images with the most objects if they are on this computer, or else generated ones."""
     from detlight.inference.datasets import validation_data
+    from detlight.models.checkpoints import read_checkpoint
 
-    sources, folder = validation_data(checkpoint)
+    sources, folder = validation_data(read_checkpoint(checkpoint))
     try:
         if not sources:
             raise UserError("the checkpoint names none")

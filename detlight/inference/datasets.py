@@ -1,9 +1,9 @@
 """Running a detector over a data set, in the batches that validation uses."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -31,18 +31,18 @@ GPU_BATCH_SIZE, GPU_WORKERS = 4, 4  # on a CPU, neither is much faster
 T = TypeVar("T")
 
 
-def validation_data(checkpoint: str | Path) -> tuple[Data, str | None]:
+def validation_data(stored: Mapping[str, Any]) -> tuple[Data, str | None]:
     """What a checkpoint's run was validated on, and the folder of its images if the run names one."""
-    data = read_checkpoint(checkpoint).get("config", {}).get("data", {})
+    data = stored.get("config", {}).get("data", {})
     return data.get("val") or [], data.get("val_images") or data.get("images")
 
 
 def read_validation(checkpoint: str | Path, images: str | None = None) -> Annotations:
     """The images that a checkpoint's run was validated on, with the labels that they have now."""
-    sources, own_images = validation_data(checkpoint)
+    sources, own_images = validation_data(stored := read_checkpoint(checkpoint))
     if not sources:
         raise UserError(f"{checkpoint} names no validation data; give --truth DATA")
-    if (split := read_checkpoint(checkpoint)["detlight"].get("split")) is None:
+    if (split := stored["detlight"].get("split")) is None:
         return read_data(sources, images or own_images)
     # Dividing the data again after any edit would put training images among them.
     whole = read_data([Division.parse(source)[1] for source in listed(sources)], images or own_images, split="train")
