@@ -1,4 +1,4 @@
-// The linear maps of Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016), for channels-last float32 on the CPU.
+// The linear maps of Winograd's F(4x4, 3x3) convolution (Lavin and Gray, 2016), on the CPU. They work in float32.
 //
 // A map is cut into 4x4 tiles. `Spread` turns a square patch at each listed tile into 36 values a channel, and
 // `Collect` is its transpose. A patch's side says which map is meant: 6 for inputs, 4 for outputs and 3 for filters.
@@ -24,8 +24,8 @@ struct Patches {
 
 void spread(const Patches& patches);
 
-// Patches of side 6 overlap, and are added to the maps. Others replace what is there, plus `bias` if it is not null.
-void collect(const Patches& patches, const float* bias);
+// Patches of side 6 overlap, so their epilogue must add the maps themselves.
+void collect(const Patches& patches, const Epilogue& epilogue);
 
 // Marks the tiles that hold anything but zeros.
 void find_nonzero_tiles(const Maps& maps, bool* nonzero);

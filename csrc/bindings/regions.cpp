@@ -14,17 +14,21 @@ struct Regions {
   std::vector<double> scales;
 };
 
-// The CPU kernels take no half precision: their features are widened first, and their results narrowed after.
+// Of the CPU kernels, only RoIAlign's forward pass takes bf16, and only channels-last.
+template <bool Backward, class Method>
+constexpr bool kCpuTakesBf16 = !Backward && std::is_same_v<Method, Align>;
+
+// For the others, features in half precision are widened first, and the results narrowed after.
 ScalarType kernel_type(ScalarType type) { return kCuda || type == ScalarType::Double ? type : ScalarType::Float; }
 
 Tensor convert(const Tensor& tensor, ScalarType type) {
   return tensor.scalar_type() == type ? tensor : torch::stable::to(tensor, type);
 }
 
-Tensor kernel_input(const Tensor& given) {
-  const Tensor tensor = convert(given, kernel_type(given.scalar_type()));
+Tensor kernel_input(const Tensor& given, ScalarType type) {
+  const Tensor tensor = convert(given, type);
   if constexpr (!kCuda) {
-    if (tensor.is_contiguous() && tensor.stride(1) > 1) {
+    if (type != ScalarType::BFloat16 && tensor.is_contiguous() && tensor.stride(1) > 1) {
       const Tensor result = allocate(tensor, tensor.sizes(), tensor.scalar_type(), kChannelsLast);
       with_float_type(tensor, [&](auto zero) {
         using T = decltype(zero);
@@ -44,7 +48,7 @@ void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& r
   const Tensor rois = dense(regions.rois);
   std::optional<Tensor> levels = regions.levels;
   if (levels) levels = dense(*levels);
-  with_feature_type(pooled, [&](auto zero) {
+  with_feature_type<kCpuTakesBf16<Backward, Method>>(pooled, [&](auto zero) {
     using F = decltype(zero);
     const auto data = [](const Tensor& tensor) { return const_cast<F*>(input<F>(tensor)); };
     RoiTask<F, Method> task{method,
@@ -75,8 +79,10 @@ void run_kernel(Method method, const std::vector<Tensor>& maps, const Regions& r
       task.sorted_maps = input<int32_t>(by_map.values), task.order = input<int64_t>(by_map.order);
       task.map_starts = output<int32_t>(starts);
       run_backward(task);
+    } else if constexpr (Backward) {
+      run_backward(task);
     } else {
-      Backward ? run_backward(task) : run_forward(task);
+      run_forward(task);
     }
   });
 }
@@ -86,9 +92,10 @@ Tensor forward(Method method, std::vector<Tensor> maps, const Regions& regions, 
                bool channels_first) {
   const OnDeviceOf guard(regions.rois);
   const ScalarType type = maps.at(0).scalar_type();
-  for (Tensor& map : maps) map = kernel_input(map);
+  const bool stays_bf16 = kCpuTakesBf16<false, Method> && type == ScalarType::BFloat16 && !channels_first;
+  for (Tensor& map : maps) map = kernel_input(map, stays_bf16 ? type : kernel_type(type));
   const bool kernel_transposes = channels_first && !kCuda;
-  const Tensor pooled = allocate(maps[0], {regions.rois.size(0), maps[0].size(1), rows, columns}, kernel_type(type),
+  const Tensor pooled = allocate(maps[0], {regions.rois.size(0), maps[0].size(1), rows, columns}, maps[0].scalar_type(),
                                  kernel_transposes ? MemoryFormat::Contiguous : kChannelsLast);
   run_kernel<false>(method, maps, regions, pooled, kernel_transposes);
   return convert(channels_first ? dense(pooled) : pooled, type);
@@ -99,7 +106,7 @@ template <class Method>
 std::vector<Tensor> backward(Method method, const Tensor& gradient, const Regions& regions,
                              const std::vector<int64_t>& sizes) {
   const OnDeviceOf guard(gradient);
-  const Tensor pooled = kernel_input(gradient);
+  const Tensor pooled = kernel_input(gradient, kernel_type(gradient.scalar_type()));
   std::vector<Tensor> maps;
   for (size_t i = 1; i + 1 < sizes.size(); i += 2) {
     maps.push_back(

@@ -86,11 +86,13 @@ void with_float_type(const Tensor& tensor, const Body& body) {
   body(float{});
 }
 
-// Likewise, but CUDA kernels also take half precision.
-template <class Body>
+// Likewise, but CUDA kernels also take half precision, and some CPU kernels bf16.
+template <bool CpuTakesBf16, class Body>
 void with_feature_type(const Tensor& tensor, const Body& body) {
   if constexpr (kCuda) {
     if (tensor.scalar_type() == ScalarType::Half) return body(Half{});
+  }
+  if constexpr (kCuda || CpuTakesBf16) {
     if (tensor.scalar_type() == ScalarType::BFloat16) return body(BFloat16{});
   }
   with_float_type(tensor, body);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/simd.h"
+#include "cpu/storage.h"
 
 namespace detlight::depthwise {
 namespace {
@@ -22,25 +22,15 @@ struct Band {
     return ((image * input.height + top + y) * input.width + x) * input.channels + channel;
   }
 
-  V read(const float* source) const {
-    if (lanes == kLanes<float>) return load<V>(source);
-    V value{};
-    std::memcpy(&value, source, lanes * sizeof(float));
-    return value;
-  }
-
-  void write(float* target, V value) const {
-    lanes == kLanes<float> ? store(target, value) : void(std::memcpy(target, &value, lanes * sizeof(float)));
-  }
-
   // Its cells of `maps` and `margin` more on each side, which are zero outside the image, in rows of `pitch`.
-  const V* copy(const float* maps, int margin, std::vector<V>& room) const {
+  template <class Stored>
+  const V* copy(const Stored* maps, int margin, std::vector<V>& room) const {
     room.assign((rows + 2 * margin) * pitch, V{});
     for (int64_t y = std::max<int64_t>(-margin, -top); y < std::min(rows + margin, input.height - top); ++y) {
-      const float* source = maps + offset(y, 0);
+      const Stored* source = maps + offset(y, 0);
       V* target = &room[(y + margin) * pitch + margin];
       for (int64_t x = 0, width = input.width, step = input.channels; x < width; ++x)
-        target[x] = read(source + x * step);
+        target[x] = read<kLanes<float>>(source + x * step, lanes);
     }
     return room.data();
   }
@@ -57,8 +47,9 @@ void for_each_band(const Maps& input, const Body& body) {
     for (int64_t vector = first; vector < std::min(vectors, first + share); ++vector) {
       const int64_t channel = vector * kLanes<float>,
                     lanes = std::min<int64_t>(kLanes<float>, input.channels - channel);
-      body(Band{input, number, number / down, top, std::min<int64_t>(kBandRows, input.height - top), channel, lanes,
-                pitch});
+      const int64_t rows = std::min<int64_t>(kBandRows, input.height - top);
+      input.values.visit(
+          [&](auto* maps) { body(Band{input, number, number / down, top, rows, channel, lanes, pitch}, maps); });
     }
   });
 }
@@ -67,17 +58,17 @@ thread_local std::vector<V> input_room, gradient_room;
 
 }  // namespace
 
-void convolve(const Maps& input, const float* filters, const float* bias, float* output) {
-  for_each_band(input, [&](const Band band) {
-    const V* cells = band.copy(input.data, kMargin, input_room);
-    const V start = bias ? band.read(bias + band.channel) : V{};
+void convolve(const Maps& input, const float* filters, const Epilogue& given, void* output) {
+  for_each_band(input, [&](const Band band, auto* maps) {
+    const V* cells = band.copy(maps, kMargin, input_room);
+    const Epilogue epilogue = given;  // a copy cannot be aliased, and so stays in registers
+    const auto result = static_cast<decltype(maps)>(output);
     V filter[kSide * kSide];
     for (int tap = 0; tap < kSide * kSide; ++tap)
-      filter[tap] = band.read(filters + tap * input.channels + band.channel);
+      filter[tap] = read<kLanes<float>>(filters + tap * input.channels + band.channel, band.lanes);
     for (int64_t y = 0; y < band.rows; ++y) {
       for (int64_t x = 0; x < input.width; x += kStep) {
-        V sums[kStep];
-        for (V& sum : sums) sum = start;
+        V sums[kStep] = {};
 #pragma GCC unroll 1
         for (int i = 0; i < kSide; ++i) {
           const V* row = cells + (y + i) * band.pitch + x;
@@ -87,19 +78,20 @@ void convolve(const Maps& input, const float* filters, const float* bias, float*
             for (int n = 0; n < kStep; ++n) sums[n] += filter[i * kSide + j] * row[n + j];
           }
         }
-        float* target = output + band.offset(y, x);
+        const int64_t first = band.offset(y, x), step = input.channels, count = input.width - x;
 #pragma GCC unroll 7
         for (int n = 0; n < kStep; ++n) {
-          if (x + n < input.width) band.write(target + n * input.channels, sums[n]);
+          if (n < count) finish(epilogue, sums[n], band.channel, result, first + n * step, band.lanes);
         }
       }
     }
   });
 }
 
-void correlate(const Maps& input, const float* gradient, float* shares) {
-  for_each_band(input, [&](const Band band) {
-    const V *cells = band.copy(input.data, kMargin, input_room), *gradients = band.copy(gradient, 0, gradient_room);
+void correlate(const Maps& input, const void* gradient, float* shares) {
+  for_each_band(input, [&](const Band band, const auto* maps) {
+    const V* cells = band.copy(maps, kMargin, input_room);
+    const V* gradients = band.copy(static_cast<decltype(maps)>(gradient), 0, gradient_room);
     for (int i = 0; i < kSide; ++i) {
       V sums[kSide] = {};
       for (int64_t y = 0; y < band.rows; ++y) {
@@ -111,7 +103,7 @@ void correlate(const Maps& input, const float* gradient, float* shares) {
       }
       float* target = shares + (band.number * kSide + i) * kSide * input.channels + band.channel;
 #pragma GCC unroll 7
-      for (int j = 0; j < kSide; ++j) band.write(target + j * input.channels, sums[j]);
+      for (int j = 0; j < kSide; ++j) write(target + j * input.channels, sums[j], band.lanes);
     }
   });
 }

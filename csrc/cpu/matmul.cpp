@@ -12,13 +12,13 @@ namespace {
 
 using V = Vec<float>;
 constexpr int kDepth = 256, kRows = 96, kColumns = 256;  // a block of each factor fits the second-level cache
-constexpr int kPitch = kDepth + 16;                      // not a power of two, which would crowd a few cache sets
+constexpr int kPanelRows = 6 * kRows;                    // which share one packed block of the right factor
+constexpr int kPitch = 256 + 16;                         // not a power of two, which would crowd a few cache sets
 constexpr int kDenseRows = kVectorBytes == 64 ? 12 : 6;  // a dense tile is so many rows of one strip
-constexpr int kSparseVectors = 8, kSparseColumns = kSparseVectors * kLanes<float>;  // a sparse tile is one row
-constexpr int kWord = 64;  // steps of depth in one mask, whose part of the right factor fits the first-level cache
+constexpr int kSparseVectors = 8, kSparseColumns = kSparseVectors * kWide;  // a sparse tile is one row
+constexpr int kMask = 64;  // steps of depth in one mask, whose part of the right factor fits the first-level cache
 // The sparse tile loads a vector for each multiplication, which wide vectors can least afford.
 constexpr float kDensest = kVectorBytes == 64 ? 0.3 : 0.75;
-constexpr float kZeros[kColumns] = {};
 
 using Left = Packed<kPitch, kStrip>;
 using Right = Packed<kStrip, kDepth * kStrip>;
@@ -26,147 +26,191 @@ using Right = Packed<kStrip, kDepth * kStrip>;
 struct Room {
   alignas(64) float left[kRows * kPitch];
   alignas(64) float right[kDepth * kColumns];
-  alignas(64) V sums[kRows][kSparseVectors];
-  uint64_t nonzero[kRows][kDepth / kWord];
+  alignas(64) float sums[kPanelRows * kPitch];
+  alignas(64) V sparse_sums[kRows][kSparseVectors];
+  uint64_t nonzero[kRows][kDepth / kMask];
+  Prefetcher next_step;
 };
 
-// Where sums go: result = sum + bias + addend. The addend is the result so far, or zeros.
-struct Target {
-  float* result;
-  const float *bias, *addend;
-  int64_t stride, addend_stride;
-
-  Target from(int row, int column) const {
-    return {result + row * stride + column, bias + column, addend + row * addend_stride + column, stride,
-            addend_stride};
-  }
-
-  void prefetch(int row, int columns) const {
-    for (int column = 0; column < columns; column += 16) {
-      __builtin_prefetch(result + row * stride + column), __builtin_prefetch(addend + row * addend_stride + column);
-    }
-  }
-
-  template <class T>
-  void put(int row, int column, T sum) const {
-    sum += load<T>(bias + column) + load<T>(addend + row * addend_stride + column);
-    store(result + row * stride + column, sum);
-  }
-};
-
-void multiply_dense(const float* left, const float* right, int rows, int columns, int depth, const Target target) {
-  V sums[kDenseRows][2] = {};
-  for (int row = 0; row < kDenseRows; ++row) target.prefetch(row, kStrip);
-  for (int k = 0; k < depth; ++k, ++left, right += kStrip) {
-    const V first = load<V>(right), second = load<V>(right + kLanes<float>);
-#pragma GCC unroll 12
-    for (int row = 0; row < kDenseRows; ++row) {
-      sums[row][0] += left[row * kPitch] * first, sums[row][1] += left[row * kPitch] * second;
-    }
-  }
-  if (rows >= kDenseRows && columns >= kStrip) {
-#pragma GCC unroll 24
-    for (int i = 0; i < 2 * kDenseRows; ++i) target.put(i / 2, i % 2 * kLanes<float>, sums[i / 2][i % 2]);
-    return;
-  }
-  float edge[kDenseRows][kStrip];
-#pragma GCC unroll 24
-  for (int i = 0; i < 2 * kDenseRows; ++i) store(edge[i / 2] + i % 2 * kLanes<float>, sums[i / 2][i % 2]);
-  for (int row = 0; row < std::min(rows, kDenseRows); ++row) {
-    for (int column = 0; column < std::min(columns, kStrip); ++column) target.put(row, column, edge[row][column]);
+template <bool Paired>
+[[gnu::always_inline]] inline void multiply_add(V& sum, V left, V right) {
+  if constexpr (Paired) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+  } else {
+    sum += left * right;
   }
 }
 
-// The same sums in the same order for kSparseColumns columns, without the terms whose left value is zero.
-[[gnu::noinline]] void multiply_sparse(Room& room, const float* right, int rows, int depth, const Target target) {
-  for (int start = 0; start < depth; start += kWord, right += kWord * kStrip) {
+// Unlike arithmetic, this keeps the bits of a pair.
+V broadcast(const float* word) { return V(Words{} + load<uint32_t>(word)); }
+
+template <bool Paired, int Vectors>
+[[gnu::noinline]] void multiply_dense(const float* left, const float* right, int depth, float* totals, bool adds,
+                                      Prefetcher::Share ahead) {
+  V sums[kDenseRows][Vectors] = {};
+  for (int row = 0; adds && row < kDenseRows; ++row) {
+    for (int column = 0; column < Vectors * kWide; column += 16) __builtin_prefetch(totals + row * kPitch + column);
+  }
+  ahead.fetch_from(depth);
+  for (int k = 0; k < depth; ++k, ++left, right += kStrip) {
+    if (k < ahead.count) ahead.fetch(k);
+#pragma GCC unroll 24
+    for (int i = 0; i < kDenseRows * Vectors; ++i) {
+      const int row = i / Vectors, vector = i % Vectors;
+      multiply_add<Paired>(sums[row][vector], broadcast(left + row * kPitch), load<V>(right + vector * kWide));
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kDenseRows * Vectors; ++i) {
+    float* total = totals + i / Vectors * kPitch + i % Vectors * kWide;
+    store(total, adds ? sums[i / Vectors][i % Vectors] + load<V>(total) : sums[i / Vectors][i % Vectors]);
+  }
+}
+
+// The same sums in the same order for kSparseColumns columns, without the terms whose left word is zero.
+template <bool Paired>
+[[gnu::noinline]] void multiply_sparse(Room& room, const float* right, int rows, int depth, float* totals, bool adds) {
+  for (int start = 0; start < depth; start += kMask, right += kMask * kStrip) {
     for (int row = 0; row < rows; ++row) {
       const float* left = Left{room.left}.at(row, start);
-      const bool is_last = start + kWord >= depth;
-      if (is_last) target.prefetch(row + 2, kSparseColumns);
+      const bool is_last = start + kMask >= depth;
+      if (start == 0) room.next_step.next_share().fetch_from(0);
       V sums[kSparseVectors];
 #pragma GCC unroll 8
-      for (int i = 0; i < kSparseVectors; ++i) sums[i] = start ? room.sums[row][i] : V{};
-      for (uint64_t bits = room.nonzero[row][start / kWord]; bits; bits &= bits - 1) {
+      for (int i = 0; i < kSparseVectors; ++i) sums[i] = start ? room.sparse_sums[row][i] : V{};
+      for (uint64_t bits = room.nonzero[row][start / kMask]; bits; bits &= bits - 1) {
         const size_t k = __builtin_ctzll(bits);
         const float* factors = right + k * kStrip;
 #pragma GCC unroll 8
         for (int i = 0; i < kSparseVectors; ++i) {
-          sums[i] += left[k] * load<V>(factors + i / 2 * kDepth * kStrip + i % 2 * kLanes<float>);
+          multiply_add<Paired>(sums[i], broadcast(left + k),
+                               load<V>(factors + i / 2 * kDepth * kStrip + i % 2 * kWide));
         }
       }
 #pragma GCC unroll 8
       for (int i = 0; i < kSparseVectors; ++i) {
-        is_last ? target.put(row, i * kLanes<float>, sums[i]) : void(room.sums[row][i] = sums[i]);
+        float* total = totals + row * kPitch + i * kWide;
+        is_last ? store(total, adds ? sums[i] + load<V>(total) : sums[i]) : void(room.sparse_sums[row][i] = sums[i]);
       }
     }
   }
 }
 
-// Marks the values of the left block that are not zero, and returns whether skipping the others pays.
+// Marks the words of the left block that are not zero, and returns whether skipping the others pays.
 bool find_nonzero(Room& room, int rows, int depth) {
   int count = 0;
   for (int row = 0; row < rows; ++row) {
-    for (int start = 0; start < depth; start += kWord) {
+    for (int start = 0; start < depth; start += kMask) {
       uint64_t bits = 0;
-      for (int k = 0; k < kWord; k += kLanes<float>) {
-        bits |= uint64_t(nonzero_lanes(load<V>(Left{room.left}.at(row, start) + k))) << k;
+      for (int k = 0; k < kMask; k += kWide) {
+        bits |= uint64_t(nonzero_lanes(load<Words>(Left{room.left}.at(row, start) + k))) << k;
       }
-      room.nonzero[row][start / kWord] = bits &= ~uint64_t(0) >> std::max(0, start + kWord - depth);
+      room.nonzero[row][start / kMask] = bits &= ~uint64_t(0) >> std::max(0, start + kMask - depth);
       count += __builtin_popcountll(bits);
     }
-    if (count == (row + 1) * depth && row == 7) return false;  // no ReLU made this
+    if (row == 7 && count > (1 + kDensest) / 2 * 8 * depth) return false;  // the other rows will be much the same
   }
   return count < kDensest * rows * depth;
 }
 
-void multiply_block(Room& room, int rows, int columns, int depth, const Target& target) {
-  const Right right{room.right};
-  const int sparse =
-      columns >= kSparseColumns && find_nonzero(room, rows, depth) ? columns - columns % kSparseColumns : 0;
-  for (int column = 0; column < sparse; column += kSparseColumns) {
-    multiply_sparse(room, right.at(0, column), rows, depth, target.from(0, column));
+// A block of the left factor times one of the right. A panel's steps go down its rows, and then on in depth.
+struct Step {
+  const Matmul* task;
+  int64_t height, panel;
+  int64_t matrix, top, bottom, column, k = 0, row;
+
+  Step(const Matmul* task, int64_t height, int64_t panel) : task(task), height(height), panel(panel) {
+    const int64_t across = divide_up(task->columns, kColumns), down = divide_up(task->rows, height);
+    matrix = panel / across / down, column = panel % across * kColumns;
+    row = top = panel / across % down * height, bottom = std::min(task->rows, top + height);
   }
-  for (int row = 0; row < rows; row += kDenseRows) {
-    for (int column = sparse; column < columns; column += kStrip) {
-      multiply_dense(Left{room.left}.at(row, 0), right.at(0, column), rows - row, columns - column, depth,
-                     target.from(row, column));
+
+  int rows() const { return std::min<int64_t>(kRows, bottom - row); }
+  int columns() const { return std::min<int64_t>(kColumns, task->columns - column); }
+  int depth() const { return std::min<int64_t>(kDepth, task->depth - k); }
+  bool ends_sums() const { return k + kDepth >= task->depth; }
+  int64_t result_offset() const { return (matrix * task->rows + row) * task->columns + column; }
+  Block left() const { return Block::at(task->left, matrix, row, k, rows(), depth()); }
+  Block right() const { return Block::at(task->right, matrix, k, column, depth(), columns()); }
+
+  Step next() const {
+    Step step = *this;
+    if ((step.row += kRows) < bottom) return step;
+    step.row = top, step.k += kDepth;
+    return ends_sums() ? Step(task, height, panel + 1) : step;
+  }
+
+  void prefetch(Prefetcher& prefetcher) const {
+    if (row == top) right().prefetch(prefetcher);
+    left().prefetch(prefetcher);
+    const int size = task->result.size();
+    for (const void* data : {task->epilogue.addend, static_cast<const void*>(task->result.data)}) {
+      for (int y = 0; data && ends_sums() && y < rows(); ++y) {
+        prefetcher.add(static_cast<const char*>(data) + (result_offset() + y * task->columns) * size, columns() * size);
+      }
     }
   }
+};
+
+[[gnu::noinline]] void finish_rows(const Step& step, const float* totals, int first, int end) {
+  const Epilogue epilogue = step.task->epilogue;
+  const int64_t columns = step.columns(), channel = step.column, stride = step.task->columns;
+  step.task->result.visit([&, start = step.result_offset()](auto* result) {
+    for (int row = first; row < end; ++row) {
+      const auto finish_at = [&](int x, int count) {
+        finish(epilogue, load<V>(totals + row * kPitch + x), channel + x, result, start + row * stride + x, count);
+      };
+      int x = 0;
+      for (; x + kWide <= columns; x += kWide) finish_at(x, kWide);
+      if (x < columns) finish_at(x, columns - x);
+    }
+  });
 }
 
-// Rows `top` to `bottom` of one product, in up to kColumns columns from `column` on.
-void multiply_panel(const Matmul& task, int64_t matrix, int64_t top, int64_t bottom, int64_t column) {
-  thread_local const auto room = std::make_unique<Room>();
-  const int columns = std::min<int64_t>(kColumns, task.columns - column);
-  for (int64_t k = 0; k < std::max<int64_t>(task.depth, 1); k += kDepth) {
-    const int depth = std::min<int64_t>(kDepth, task.depth - k);
-    const bool adds = k || task.accumulate;
-    Right{room->right}.fill(task.right, matrix, k, column, depth, columns);
-    for (int64_t row = top; row < bottom; row += kRows) {
-      const int rows = std::min<int64_t>(kRows, bottom - row);
-      float* result = task.result + (matrix * task.rows + row) * task.columns + column;
-      const float* bias = task.bias && !k ? task.bias + column : kZeros;
-      Left{room->left}.fill(task.left, matrix, row, k, rows, depth);
-      multiply_block(*room, rows, columns, depth,
-                     {result, bias, adds ? result : kZeros, task.columns, adds ? task.columns : 0});
+template <bool Paired>
+void take_step(Room& room, const Step& step) {
+  const Left left{room.left};
+  const Right right{room.right};
+  if (step.row == step.top) right.fill<Paired, false>(step.right());
+  left.fill<Paired, true>(step.left());
+
+  const int rows = step.rows(), columns = step.columns(), depth = divide_up(step.depth(), 1 + Paired);
+  const bool adds = step.k > 0, skips_zeros = columns >= kSparseColumns && find_nonzero(room, rows, depth);
+  const int sparse = skips_zeros ? columns - columns % kSparseColumns : 0;
+  float* totals = room.sums + (step.task->depth > kDepth ? step.row - step.top : 0) * kPitch;
+  room.next_step.divide(rows * sparse / kSparseColumns +
+                        divide_up(rows, kDenseRows) * divide_up(columns - sparse, kStrip));
+  for (int x = 0; x < sparse; x += kSparseColumns) {
+    multiply_sparse<Paired>(room, right.at(0, x), rows, depth, totals + x, adds);
+  }
+  for (int y = 0; y < rows; y += kDenseRows) {
+    for (int x = sparse; x < columns; x += kStrip) {
+      const auto multiply = columns - x > kWide ? multiply_dense<Paired, 2> : multiply_dense<Paired, 1>;
+      multiply(left.at(y, 0), right.at(0, x), depth, totals + y * kPitch + x, adds, room.next_step.next_share());
     }
+    if (step.ends_sums()) finish_rows(step, totals, y, std::min(rows, y + kDenseRows));
   }
 }
 
 }  // namespace
 
 void run(const Matmul& task) {
-  const int64_t across = divide_up(task.columns, kColumns), panels = task.batch * across;
-  if (panels == 0 || task.rows == 0) return;
+  const int64_t strips = task.batch * divide_up(task.columns, kColumns), threads = thread_count();
+  if (strips == 0 || task.rows == 0) return;
   // Tall panels repay the packing of the right factor, but every thread needs an equal share.
-  int64_t down = divide_up(task.rows, 1056);
-  while (down * panels < 8 * thread_count() && down * panels % thread_count()) ++down;
+  int64_t down = divide_up(task.rows, kPanelRows);
+  while (down * strips < 8 * threads && down * strips % threads) ++down;
   const int64_t height = divide_up(divide_up(task.rows, down), kDenseRows) * kDenseRows;
-  down = divide_up(task.rows, height);
-  parallel_for(panels * down, [&](int64_t index) {
-    const int64_t top = index / across % down * height;
-    multiply_panel(task, index / across / down, top, std::min(task.rows, top + height), index % across * kColumns);
+  const int64_t panels = strips * divide_up(task.rows, height), jobs = std::min(panels, 6 * threads);
+  const auto take = task.left.values.is_bf16 && multiplies_pairs() ? take_step<kKnowsPairs> : take_step<false>;
+  parallel_for(jobs, [&](int64_t job) {
+    thread_local const auto room = std::make_unique<Room>();
+    const int64_t end = (job + 1) * panels / jobs;
+    for (Step step(&task, height, job * panels / jobs); step.panel < end; step = step.next()) {
+      room->next_step.clear();
+      if (const Step next = step.next(); next.panel < end) next.prefetch(room->next_step);
+      take(*room, step);
+    }
   });
 }
 

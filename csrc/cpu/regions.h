@@ -18,8 +18,8 @@ void prefetch_later_bin(const T* bin, int64_t channels, int count) {
 }
 
 // The RoIs' numbers with neighbours together, as those share cached cells.
-template <class T, class Method>
-std::vector<int64_t> regions_by_place(const RoiTask<T, Method>& task) {
+template <class F, class Method, class T = Sum<F>>
+std::vector<int64_t> regions_by_place(const RoiTask<F, Method>& task) {
   constexpr int kBandRows = 16;
   std::vector<std::tuple<int, int, int, T>> places(task.count);
   std::vector<int64_t> order(task.count);
@@ -38,10 +38,12 @@ void pool_regions(const RoiTask<T, Method>& task, const PoolRegion& pool) {
   parallel_for(task.count, [&](int64_t i) {
     const int64_t k = order[i];
     pool(k);
-    if (!task.channels_first) return;
-    T* result = task.pooled + task.bin_offset(k, 0, 0);
-    const std::vector<T> bins(result, task.pooled + task.bin_offset(k + 1, 0, 0));
-    transpose_columns<T>({1, task.rows * task.columns, task.channels, bins.data(), result}, 0, 0, task.channels);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (!task.channels_first) return;
+      T* result = task.pooled + task.bin_offset(k, 0, 0);
+      const std::vector<T> bins(result, task.pooled + task.bin_offset(k + 1, 0, 0));
+      transpose_columns<T>({1, task.rows * task.columns, task.channels, bins.data(), result}, 0, 0, task.channels);
+    }
   });
 }
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cpu/regions.h"
-#include "cpu/simd.h"
+#include "cpu/storage.h"
 
 namespace detlight {
 namespace {
@@ -58,32 +58,34 @@ class AxisTaps {
   std::vector<int> starts_;
 };
 
-template <class T>
-void pool_region(const RoiTask<T, Align>& task, int64_t k) {
+template <class F, class T = Sum<F>>
+void pool_region(const RoiTask<F, Align>& task, int64_t k) {
   const Region<T> region = task.region(k);
   const int channels = task.channels;
   if (region.kind != Row::kUsable) {
-    return std::fill(task.pooled + task.bin_offset(k, 0, 0), task.pooled + task.bin_offset(k + 1, 0, 0), region.fill());
+    F filler;
+    write(&filler, Vec<T, 1>{region.fill()});
+    return std::fill(task.pooled + task.bin_offset(k, 0, 0), task.pooled + task.bin_offset(k + 1, 0, 0), filler);
   }
   const AxisTaps<T> ys(task.y_axis(region), task.rows), xs(task.x_axis(region), task.columns);
-  const T* map = task.cell(region.level, region.image, 0, 0);
+  const F* map = task.cell(region.level, region.image, 0, 0);
   const int64_t width = task.maps[region.level].width;
   for (int row = 0; row < task.rows; ++row) {
     for (int column = 0; column < task.columns; ++column) {
       const auto y_taps = ys[row], x_taps = xs[column];
-      T* bin = task.pooled + task.bin_offset(k, row, column);
+      F* bin = task.pooled + task.bin_offset(k, row, column);
       prefetch_later_bin(bin, channels, channels);
       sweep_channels<T, kSums>(channels, [&](int c, auto block) {
         using V = Vec<T, block.lanes>;
         V sums[block.count] = {};
         for (const Tap<T>& y : y_taps) {
           for (const Tap<T>& x : x_taps) {
-            const T* cell = map + (y.offset * width + x.offset) * channels + c;
+            const F* cell = map + (y.offset * width + x.offset) * channels + c;
             const T weight = y.weight * x.weight;
-            for (int v = 0; v < block.count; ++v) sums[v] += weight * load<V>(cell + v * block.lanes);
+            for (int v = 0; v < block.count; ++v) sums[v] += weight * read<block.lanes>(cell + v * block.lanes);
           }
         }
-        for (int v = 0; v < block.count; ++v) store(bin + c + v * block.lanes, sums[v]);
+        for (int v = 0; v < block.count; ++v) write(bin + c + v * block.lanes, sums[v]);
       });
     }
   }
@@ -168,6 +170,7 @@ void run_backward(const RoiTask<T, Method>& task) {
   });
 }
 
+template void run_forward(const RoiTask<BFloat16, Align>&);
 template void run_forward(const RoiTask<float, Align>&);
 template void run_forward(const RoiTask<double, Align>&);
 template void run_backward(const RoiTask<float, Align>&);

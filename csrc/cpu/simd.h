@@ -88,9 +88,9 @@ bool any(Mask mask) {
 }
 
 // A bit for each lane that is not zero, the first lane's lowest.
-inline unsigned nonzero_lanes(Vec<float> values) {
+inline unsigned nonzero_lanes(Vec<uint32_t> values) {
 #if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(values, Vec<float>{}, _CMP_NEQ_UQ);
+  return _mm512_test_epi32_mask(__m512i(values), __m512i(values));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(values != 0));
 #else

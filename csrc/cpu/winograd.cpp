@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "cpu/simd.h"
+#include "cpu/storage.h"
 
 namespace detlight::winograd {
 namespace {
@@ -34,21 +34,18 @@ template <> struct Matrix<3> { static constexpr double at[6][3] = {
 
 constexpr int kTilesPerTask = 8;
 
-// Multiplies a short vector of cells by the matrix or its transpose, channel by channel. `source(i)` and `target(o)`
-// locate the cells. With `Add`, `addend(o)` locates a cell to add to the result.
-template <int Side, bool Transposed, bool Add, class Source, class Target, class Addend>
-void multiply(int channels, const Source& source, const Target& target, const Addend& addend) {
+// Multiplies a short vector of cells by the matrix or its transpose, channel by channel. `source(i)` locates a cell,
+// and `put(o, channel, values)` takes the results.
+template <int Side, bool Transposed, class Source, class Put>
+void multiply(int channels, const Source& source, const Put put) {
   constexpr int kInputs = Transposed ? kPoints : Side, kOutputs = Transposed ? Side : kPoints;
-  std::array<const float*, kInputs> from;
-  std::array<const float*, kOutputs> extra;
-  std::array<float*, kOutputs> to;
+  std::array<decltype(source(0)), kInputs> from;
   for (int i = 0; i < kInputs; ++i) from[i] = source(i);
-  for (int o = 0; o < kOutputs; ++o) to[o] = target(o), extra[o] = addend(o);
   sweep_channels<float, 1>(channels, [&](int c, auto block) {
     using V = Vec<float, block.lanes>;
     V values[kInputs];
 #pragma GCC unroll 6
-    for (int i = 0; i < kInputs; ++i) values[i] = load<V>(from[i] + c);
+    for (int i = 0; i < kInputs; ++i) values[i] = read<block.lanes>(from[i] + c);
 #pragma GCC unroll 6
     for (int o = 0; o < kOutputs; ++o) {
       V sum = -V{};  // adding to minus zero is free
@@ -57,17 +54,26 @@ void multiply(int channels, const Source& source, const Target& target, const Ad
         const float factor = Transposed ? Matrix<Side>::at[i][o] : Matrix<Side>::at[o][i];
         if (factor != 0) sum += factor * values[i];
       }
-      store(to[o] + c, Add ? sum + load<V>(extra[o] + c) : sum);
+      put(o, c, sum);
     }
   });
 }
 
+auto into(float* first, int64_t stride) {
+  return [=](int o, int channel, auto values) { store(first + o * stride + channel, values); };
+}
+
 // One thread's view of a patch, with room for the half-transformed values.
-template <int Side>
+template <int Side, class Stored>
 class Patch {
  public:
-  explicit Patch(const Patches& patches)
-      : patches_(patches), maps_(patches.maps), pitch_(maps_.channels + 16), room_((kPoints * Side + 1) * pitch_) {}
+  Patch(const Patches& patches, Stored* cells)
+      : patches_(patches),
+        maps_(patches.maps),
+        cells_(cells),
+        pitch_(maps_.channels + 16),
+        room_(kPoints * Side * pitch_ + 16),
+        zeros_(maps_.channels) {}
 
   void move_to(int64_t number) {
     const int64_t tile = patches_.tiles[number], row = tile / tile_columns(maps_), margin = Side > kTile;
@@ -79,44 +85,49 @@ class Patch {
   int colour() const { return ((top_ + 1) / kTile % 2) * 2 + (left_ + 1) / kTile % 2; }
 
   void spread() {
-    for (int x = 0; x < Side; ++x) plain<false>([&](int y) { return cell(y, x); }, [&](int i) { return half(i, x); });
-    for (int i = 0; i < kPoints; ++i)
-      plain<false>([&](int x) { return half(i, x); }, [&](int j) { return plane(i, j); });
+    for (int x = 0; x < Side; ++x) {
+      const auto cell = [&](int y) { return offset(y, x) < 0 ? zeros_.data() : cells_ + offset(y, x); };
+      multiply<Side, false>(maps_.channels, cell, into(half(0, x), Side * pitch_));
+    }
+    for (int i = 0; i < kPoints; ++i) {
+      const auto row = [&](int x) { return half(i, x); };
+      multiply<Side, false>(maps_.channels, row, into(plane(i, 0), plane_size()));
+    }
   }
 
-  void collect(const float* bias) {
-    for (int i = 0; i < kPoints; ++i)
-      plain<true>([&](int j) { return plane(i, j); }, [&](int x) { return half(i, x); });
+  void collect(const Epilogue epilogue) {
+    for (int i = 0; i < kPoints; ++i) {
+      multiply<Side, true>(maps_.channels, [&](int j) { return plane(i, j); }, into(half(i, 0), pitch_));
+    }
     for (int x = 0; x < Side; ++x) {
-      const auto source = [&](int i) { return half(i, x); };
-      const auto target = [&](int y) { return cell(y, x); };
-      const auto addend = [&](int y) { return Side > kTile ? cell(y, x) : bias; };
-      Side > kTile || bias ? multiply<Side, true, true>(maps_.channels, source, target, addend)
-                           : plain<true>(source, target);
+      std::array<int64_t, Side> offsets;
+      for (int y = 0; y < Side; ++y) offsets[y] = offset(y, x);
+      const auto put = [=, cells = cells_](int y, int channel, auto values) {
+        if (offsets[y] >= 0) finish(epilogue, values, channel, cells, offsets[y] + channel);
+      };
+      multiply<Side, true>(maps_.channels, [&](int i) { return half(i, x); }, put);
     }
   }
 
  private:
-  template <bool Transposed, class Source, class Target>
-  void plain(const Source& source, const Target& target) {
-    multiply<Side, Transposed, false>(maps_.channels, source, target, target);
-  }
-
-  // Outside the map, it is a spare cell: zeros when spreading, and a bin when collecting.
-  float* cell(int y, int x) {
+  // -1 outside the map.
+  int64_t offset(int y, int x) const {
     const int64_t row = top_ + y, column = left_ + x;
-    if (row < 0 || row >= maps_.height || column < 0 || column >= maps_.width) return half(kPoints, 0);
-    return maps_.data + ((image_ * maps_.height + row) * maps_.width + column) * maps_.channels;
+    if (row < 0 || row >= maps_.height || column < 0 || column >= maps_.width) return -1;
+    return ((image_ * maps_.height + row) * maps_.width + column) * maps_.channels;
   }
-  float* half(int i, int x) { return room_.data() + (i * Side + x) * pitch_; }
-  float* plane(int i, int j) {
-    return patches_.planes + ((i * kPoints + j) * patches_.count + number_) * maps_.channels;
+  float* half(int i, int x) {
+    return room_.data() + -reinterpret_cast<uintptr_t>(room_.data()) % 64 / sizeof(float) + (i * Side + x) * pitch_;
   }
+  int64_t plane_size() const { return patches_.count * maps_.channels; }
+  float* plane(int i, int j) { return patches_.planes + (i * kPoints + j) * plane_size() + number_ * maps_.channels; }
 
   const Patches& patches_;
   const Maps& maps_;
-  const int64_t pitch_;  // not a power of two, which would crowd a few cache sets
-  std::vector<float> room_;
+  Stored* const cells_;
+  const int64_t pitch_;      // not a power of two, which would crowd a few cache sets
+  std::vector<float> room_;  // used from its first whole cache line on
+  std::vector<Stored> zeros_;
   int64_t number_ = 0, image_ = 0, top_ = 0, left_ = 0;
 };
 
@@ -124,11 +135,13 @@ template <int Side, class Body>
 void for_each_patch_of(const Patches& patches, const Body& body) {
   const int64_t share = std::max<int64_t>(kTilesPerTask, divide_up(patches.count, 4 * thread_count()));
   parallel_for(divide_up(patches.count, share), [&](int64_t task) {
-    Patch<Side> patch(patches);
-    for (int64_t number = task * share; number < std::min(patches.count, (task + 1) * share); ++number) {
-      patch.move_to(number);
-      body(patch);
-    }
+    patches.maps.values.visit([&](auto* cells) {
+      Patch<Side, std::remove_pointer_t<decltype(cells)>> patch(patches, cells);
+      for (int64_t number = task * share; number < std::min(patches.count, (task + 1) * share); ++number) {
+        patch.move_to(number);
+        body(patch);
+      }
+    });
   });
 }
 
@@ -145,12 +158,12 @@ void spread(const Patches& patches) {
   for_each_patch(patches, [](auto& patch) { patch.spread(); });
 }
 
-void collect(const Patches& patches, const float* bias) {
-  if (patches.side <= kTile) return for_each_patch(patches, [&](auto& patch) { patch.collect(bias); });
+void collect(const Patches& patches, const Epilogue& epilogue) {
+  if (patches.side <= kTile) return for_each_patch(patches, [&](auto& patch) { patch.collect(epilogue); });
   // One colour at a time: no atomics, and sums that do not depend on the thread count.
   for (int colour = 0; colour < 4; ++colour) {
     for_each_patch(patches, [&](auto& patch) {
-      if (patch.colour() == colour) patch.collect(nullptr);
+      if (patch.colour() == colour) patch.collect(epilogue);
     });
   }
 }
@@ -162,8 +175,13 @@ void find_nonzero_tiles(const Maps& maps, bool* nonzero) {
       const int64_t left = column * kTile, length = (std::min(maps.width, left + kTile) - left) * maps.channels;
       uint32_t bits = 0;
       for (int64_t y = top; !bits && y < std::min(maps.height, top + kTile); ++y) {
-        const float* cells = maps.data + ((image * maps.height + y) * maps.width + left) * maps.channels;
-        for (int64_t i = 0; i < length; ++i) bits |= load<uint32_t>(cells + i) << 1;  // without the sign
+        maps.values.visit([&](const auto* cells) {
+          using Word = std::conditional_t<sizeof *cells == 2, uint16_t, uint32_t>;
+          cells += ((image * maps.height + y) * maps.width + left) * maps.channels;
+          Word any = 0;
+          for (int64_t i = 0; i < length; ++i) any |= load<Word>(cells + i);
+          bits |= Word(any << 1);  // without the sign
+        });
       }
       nonzero[row * tile_columns(maps) + column] = bits;
     }

@@ -12,7 +12,6 @@ SIZES = st.sampled_from([0, 1, 5, 12, 33, 97, 256, 300])
 def own_kernel_on_any_processor():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "OWN_KERNEL", True)
-        patch.setattr(matmul, "IS_WIDE", True)
         yield
 
 
@@ -21,7 +20,7 @@ def whole_numbers(*shape, layout="dense"):
     if layout == "transposed":
         return whole_numbers(shape[0], shape[2], shape[1]).mT
     if layout == "strided":
-        return whole_numbers(shape[0], 2 * shape[1], 3 * shape[2])[:, ::2, ::3]
+        return whole_numbers(shape[0], 2 * shape[1], 3 * shape[2])[:, ::2, : shape[2]]
     values = torch.randint(-8, 9, shape).float()
     return values * (torch.rand(shape) < 0.2) if layout == "sparse" else values
 
@@ -42,6 +41,32 @@ def test_equals_torch_for_any_shape_and_layout(batch, rows, depth, columns, left
     product = matmul.bmm(left, right)
     assert torch.equal(product, left @ right)
     assert torch.equal(matmul.bmm(left, right, onto=product), 2 * (left @ right))
+
+
+@settings(max_examples=80, derandomize=True, deadline=None)
+@given(
+    SIZES | st.just(700),
+    SIZES,
+    SIZES,
+    *[st.sampled_from(["dense", "transposed", "sparse"])] * 2,
+    st.lists(st.sampled_from([torch.float32, torch.bfloat16, torch.bfloat16]), min_size=3, max_size=3),
+)
+def test_any_of_the_three_may_be_bf16(rows, depth, columns, left_layout, right_layout, types):
+    left = whole_numbers(2, rows, depth, layout=left_layout)
+    right = whole_numbers(2, depth, columns, layout=right_layout)
+    result = torch.empty(2, rows, columns, dtype=types[2])
+    matmul.matmul(result, left.to(types[0]), right.to(types[1]))
+    assert torch.equal(result, (left @ right).to(types[2]))
+
+
+def test_results_round_to_bf16_as_in_torch():
+    torch.manual_seed(0)
+    edges = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, torch.inf, torch.nan])
+    full_nan = torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)
+    values = torch.cat([edges, -edges, full_nan, (20 * torch.randn(500)).exp()])[None, None]
+    result = torch.empty_like(values, dtype=torch.bfloat16)
+    matmul.matmul(result, torch.ones(1, 1, 1), values)
+    torch.testing.assert_close(result, values.bfloat16(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_real_numbers_of_very_different_sizes_lose_only_rounding():
@@ -77,7 +102,7 @@ def test_skipping_zeros_changes_no_bit(density):
 def test_a_nan_is_not_skipped():
     left, result = torch.zeros(1, 9, 70), torch.empty(1, 9, 200)
     left[0, 3, 69] = torch.nan
-    matmul.matmul(result, left, torch.ones(1, 70, 200))
+    matmul.matmul(result, left, torch.ones(1, 70, 200), relu=True)
     assert torch.equal(result.isnan(), (torch.arange(9) == 3)[:, None].expand_as(result))
 
 

@@ -4,16 +4,24 @@ They keep all parameters and their names, and they step aside for any layer that
 """
 
 from timm.layers import GELU
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import nn
 
 from detlight.models.detector import Detector
+from detlight.models.fast.blocks import FusedBasicBlock, FusedBottleneck
 from detlight.models.fast.folding import fold_norms
 from detlight.models.fast.layers import FastConv2d, FastGELU, FastLinear
 from detlight.models.fast.rpn import SparseRPN
 from detlight.models.rpn import RPN
-from detlight.models.towers import Tower
 
-FASTER: dict[type, type] = {nn.Conv2d: FastConv2d, GELU: FastGELU, RPN: SparseRPN}
+FASTER: dict[type, type] = {
+    nn.Conv2d: FastConv2d,
+    nn.Linear: FastLinear,
+    GELU: FastGELU,
+    BasicBlock: FusedBasicBlock,
+    Bottleneck: FusedBottleneck,
+    RPN: SparseRPN,
+}
 
 
 def accelerate(detector: Detector) -> Detector:
@@ -21,8 +29,5 @@ def accelerate(detector: Detector) -> Detector:
     for module in detector.modules():
         if type(module) in FASTER:
             module.__class__ = FASTER[type(module)]
-        for layer in module.modules() if isinstance(module, Tower) else ():
-            if type(layer) is nn.Linear:
-                layer.__class__ = FastLinear
     fold_norms(detector.backbone)
     return detector

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from detlight.models.norms import FrozenNorm
-from detlight.ops import convolution, matmul
+from detlight.ops import matmul
+from detlight.ops.convolution import Epilogue, conv2d, scaled
 
 PADDED_3X3 = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
 
@@ -54,13 +55,15 @@ def scale_and_shift(tensors: Iterable[Tensor], eps: float) -> tuple[Tensor, Tens
 class FastConv2d(nn.Conv2d):
     fold: Fold | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
-        scale, bias = self._scale_and_bias()
+    def forward(self, x: Tensor, addend: Tensor | None = None, relu: bool = False) -> Tensor:
+        epilogue = Epilogue(*self._scale_and_bias(), addend, relu)
+        scale, dtype = epilogue.scale, kernel_type(x, self.weight)
         is_square = all(len(set(pair)) == 1 for pair in (self.kernel_size, self.stride, self.padding))
         is_usual = is_square and (x.ndim, self.dilation, self.padding_mode) == (4, (1, 1), "zeros")
-        if is_usual and is_cpu_float32(x, self.weight) and (scale is None or not scale.requires_grad):
-            return convolution.conv2d(x, self.weight, scale, bias, self.stride[0], self.padding[0], self.groups)
-        return self._conv_forward(x, convolution.scaled(self.weight, scale), bias)
+        if is_usual and dtype and (scale is None or not scale.requires_grad):
+            epilogue = epilogue if addend is None else Epilogue(scale, epilogue.bias, addend.to(dtype), relu)
+            return conv2d(x.to(dtype), self.weight, self.stride[0], self.padding[0], self.groups, *epilogue)
+        return epilogue.finish(self._conv_forward(x, scaled(self.weight, scale), epilogue.bias))
 
     def _scale_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
         if (fold := self.fold) is None or not fold.holds():
@@ -70,17 +73,16 @@ class FastConv2d(nn.Conv2d):
 
 
 class FastLinear(nn.Linear):
-    """For large layers next to a ReLU."""
-
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (matmul.OWN_KERNEL and is_cpu_float32(x, weight)):
+    dtype = kernel_type(x, weight)
+    if not (matmul.OWN_KERNEL and dtype):
         return nn.functional.linear(x, weight, bias)
-    maps = x.reshape(-1, x.shape[-1], 1, 1)
-    output = convolution.conv2d(maps, weight[..., None, None], None, bias, 1, 0, 1)
+    maps = x.reshape(-1, x.shape[-1], 1, 1).to(dtype)
+    output = conv2d(maps, weight[..., None, None], 1, 0, 1, *Epilogue(bias=bias))
     return output.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -92,8 +94,13 @@ class FastGELU(timm.layers.GELU):
         return super().forward(x)
 
 
-def is_cpu_float32(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def kernel_type(x: Tensor, weight: Tensor) -> torch.dtype | None:
+    """The type that torch would compute this layer in, if our kernels take it."""
+    if not x.is_cpu or weight.dtype != torch.float32:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
+    return x.dtype if x.dtype == torch.float32 else None
 
 
 def is_padded_3x3(conv: Any) -> bool:

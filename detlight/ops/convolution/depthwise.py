@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from detlight.ops.arguments import kernel
-from detlight.ops.convolution.library import Convolution, Gradients, cells, new_maps
+from detlight.ops.convolution.library import Convolution, Epilogue, Gradients, cells, new_maps
+from detlight.ops.matmul import EPILOGUE
 
 
-@kernel("depthwise(Tensor(a!) result, Tensor maps, Tensor filters, Tensor? bias) -> ()")
+@kernel(f"depthwise(Tensor(a!) result, Tensor maps, Tensor filters, {EPILOGUE}) -> ()")
 def _convolve(*_: Any) -> None: ...
 
 
@@ -17,13 +18,13 @@ def _shares(*_: Any) -> None: ...
 
 
 class Depthwise(Convolution):
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = new_maps(x, x.shape)
-        _convolve(cells(output), cells(x), weight[:, 0].movedim(0, -1).contiguous(), bias)
+    def forward(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+        result = cells(output := new_maps(x, x.shape))
+        _convolve(result, cells(x), weight[:, 0].movedim(0, -1).contiguous(), *epilogue.for_kernel(result.shape))
         return output
 
     def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Gradients:
         return (
-            self.forward(gradient, weight.flip(2, 3), None) if for_x else None,
+            self.forward(gradient, weight.flip(2, 3), Epilogue()) if for_x else None,
             _shares(cells(x), cells(gradient)).sum(0).movedim(-1, 0)[:, None] if for_weight else None,
         )

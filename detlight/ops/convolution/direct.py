@@ -3,31 +3,47 @@
 They are about half of a ResNet's activations, and as many of their gradients.
 """
 
+from itertools import product
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from detlight.ops.convolution.library import Convolution, Gradients, cells, new_maps, rows
-from detlight.ops.matmul import multiply
+from detlight.ops.convolution.library import Convolution, Epilogue, Gradients, cells, new_maps, rows
+from detlight.ops.matmul import matmul
 
 
 class Direct(Convolution):
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = new_maps(x, self.output_shape(x))
-        multiply(rows(output), rows(x), cells(weight).flatten(1).mT[None], bias, left_windows=self._windows(x))
+    def forward(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+        result = rows(output := new_maps(x, self.output_shape(x)))
+        filters = cells(weight).flatten(1).mT[None]
+        matmul(result, rows(x), filters, *epilogue.for_kernel(result.shape), left_windows=self._windows(x))
         return output
 
     def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Gradients:
         x_gradient = new_maps(x, x.shape) if for_x else None
-        weight_gradient = new_maps(x, weight.shape) if for_weight else None
+        weight_gradient = new_maps(weight, weight.shape) if for_weight else None
         windows = self._windows(x)
-        if x_gradient is not None:
-            filters = weight.permute(2, 3, 0, 1).flatten(0, 2)[None]
-            readers = None if windows is None else _readers(windows, rows(x).shape[1])
-            multiply(rows(x_gradient), rows(gradient), filters, left_windows=readers)
+        if x_gradient is not None and windows is None:
+            matmul(rows(x_gradient), rows(gradient), cells(weight).flatten(1)[None])
+        elif x_gradient is not None and windows is not None:
+            self._spread(cells(x_gradient), rows(gradient), weight, windows)
         if weight_gradient is not None:
-            multiply(cells(weight_gradient).flatten(1)[None], rows(gradient).mT, rows(x), right_windows=windows)
+            matmul(cells(weight_gradient).flatten(1)[None], rows(gradient).mT, rows(x), right_windows=windows)
         return x_gradient, weight_gradient
+
+    def _spread(self, x_gradient: Tensor, gradient: Tensor, weight: Tensor, windows: Tensor) -> None:
+        """Under a stride a cell meets only some taps of the filter, so cells that meet the same taps go together."""
+        readers = _readers(windows, x_gradient.shape[:3].numel()).view(*x_gradient.shape[:3], self.side, self.side)
+        for phase in product(range(self.stride), repeat=2):
+            ys, xs = (slice(start, None, self.stride) for start in phase)
+            taps = [slice((start + self.padding) % self.stride, None, self.stride) for start in phase]
+            table = readers[:, ys, xs, *taps].flatten(3).flatten(0, 2).contiguous()
+            filters = weight[..., *taps].permute(2, 3, 0, 1).flatten(0, 2).contiguous()[None]
+            part = x_gradient[:, ys, xs]
+            result = part if part.is_contiguous() else part.new_empty(part.shape)
+            matmul(result.flatten(0, 2)[None], gradient, filters, left_windows=table)
+            part.copy_(result)
 
     def _windows(self, x: Tensor) -> Tensor | None:
         """[windows, side * side]: the number of each cell in each window, or -1 in the padding."""

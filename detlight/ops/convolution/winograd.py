@@ -2,6 +2,7 @@
 
 Each 4x4 tile of output is 36 products per channel pair, taken by `bmm` between linear transforms from csrc/winograd.h.
 The backward pass skips tiles whose gradient is zero: in a feature pyramid, those under no sampled RoI or anchor.
+It works in float32 on bf16 maps too, since the transforms would magnify the rounding of bf16.
 """
 
 from typing import Any
@@ -10,20 +11,22 @@ import torch
 from torch import Tensor
 
 from detlight.ops.arguments import kernel
-from detlight.ops.convolution.library import Convolution, Gradients, cells, new_maps
-from detlight.ops.matmul import bmm
+from detlight.ops.convolution.library import Convolution, Epilogue, Gradients, cells, new_maps
+from detlight.ops.matmul import EPILOGUE, bmm
 
 INPUT, OUTPUT, FILTER = 6, 4, 3  # the sides of their patches
 CHUNK_VALUES = 2**16  # tiles times channels at a time, so that the transformed values stay in the cache
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 768  # below these the transforms cost more than they save
 PIXELS_PER_CHANNEL = 3  # with fewer, so does transforming the filters
+FEWEST_BF16_CHANNELS = 128  # where the direct method is twice as fast as in float32
+HAS_AMX = torch.cpu._is_amx_tile_supported()  # which multiplies bf16 more than four times as fast as float32
 
 
 @kernel("winograd_spread(Tensor maps, int side, Tensor tiles) -> Tensor")
 def _spread(*_: Any) -> None: ...
 
 
-@kernel("winograd_collect(Tensor(a!) maps, int side, Tensor tiles, Tensor planes, Tensor? bias=None) -> ()")
+@kernel(f"winograd_collect(Tensor(a!) maps, int side, Tensor tiles, Tensor planes, {EPILOGUE}) -> ()")
 def _collect(*_: Any) -> None: ...
 
 
@@ -33,6 +36,8 @@ def _nonzero_tiles(*_: Any) -> None: ...
 
 def winograd_pays(x: Tensor, weight: Tensor) -> bool:
     images, _, height, width = x.shape
+    if x.dtype == torch.bfloat16 and (HAS_AMX or min(weight.shape[:2]) < FEWEST_BF16_CHANNELS):
+        return False
     return (
         min(weight.shape[:2]) >= FEWEST_CHANNELS
         and min(height, width) >= OUTPUT
@@ -41,12 +46,13 @@ def winograd_pays(x: Tensor, weight: Tensor) -> bool:
 
 
 class Winograd(Convolution):
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
         output = new_maps(x, self.output_shape(x))
         inputs, outputs, filters = cells(x), cells(output), _filter_planes(weight).mT
         count = len(x) * -(-x.shape[2] // OUTPUT) * -(-x.shape[3] // OUTPUT)
+        epilogue = epilogue.for_kernel(outputs.shape)
         for tiles in self._chunks(torch.arange(count), x):
-            _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles), filters), bias)
+            _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles), filters), *epilogue)
         return output
 
     def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Gradients:
@@ -55,12 +61,12 @@ class Winograd(Convolution):
         for tiles in self._chunks(_nonzero_tiles(outputs).nonzero().flatten(), x):
             planes = _spread(outputs, OUTPUT, tiles)
             if x_gradient is not None and filters is not None:
-                _collect(cells(x_gradient), INPUT, tiles, bmm(planes, filters))
+                _collect(cells(x_gradient), INPUT, tiles, bmm(planes, filters), addend=cells(x_gradient))
             if for_weight:
                 filter_gradient = bmm(planes.mT, _spread(inputs, INPUT, tiles), onto=filter_gradient)
         if filter_gradient is None:
             return x_gradient, None
-        weight_gradient = new_maps(x, weight.shape)
+        weight_gradient = new_maps(weight, weight.shape)
         _collect(cells(weight_gradient), FILTER, torch.arange(len(weight)), filter_gradient)
         return x_gradient, weight_gradient
 
