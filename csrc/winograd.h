@@ -19,7 +19,7 @@ struct Patches {
   int side;
   const int64_t* tiles;  // [count], without repeats
   int64_t count;
-  float* planes;  // [36, count, channels]
+  Values planes;  // [36, count, channels]
 };
 
 void spread(const Patches& patches);

@@ -41,7 +41,8 @@ def tune_process() -> None:
         os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     # glibc hands a step's freed tensors back to the system, and the next step pays a page fault for every 4 KB of them.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        for megabytes in (32, 256):  # older versions refuse the second
+            mallopt(M_MMAP_THRESHOLD, megabytes << 20)
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 

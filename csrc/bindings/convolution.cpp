@@ -73,8 +73,8 @@ Matrices as_matrices(const Tensor& values, const Optional& windows, int64_t batc
 
 winograd::Patches as_patches(const Tensor& cells, int64_t side, const Tensor& tiles, const Tensor& planes) {
   const Maps maps = as_maps(cells);
-  return {maps, int(side), indices(tiles, 0, winograd::tile_count(maps)), tiles.numel(),
-          floats(planes, {winograd::kPoints * winograd::kPoints, tiles.numel(), maps.channels})};
+  checked(planes, {winograd::kPoints * winograd::kPoints, tiles.numel(), maps.channels}, planes.scalar_type());
+  return {maps, int(side), indices(tiles, 0, winograd::tile_count(maps)), tiles.numel(), as_values(planes)};
 }
 
 Tensor allocate_op(Tensor like, std::vector<int64_t> shape, bool channels_last) {
@@ -92,9 +92,9 @@ void matmul_op(Tensor result, Tensor left, Tensor right, Optional scale, Optiona
              as_epilogue(result, scale, bias, addend, relu)});
 }
 
-Tensor spread_op(Tensor maps, int64_t side, Tensor tiles) {
+Tensor spread_op(Tensor maps, int64_t side, Tensor tiles, ScalarType type) {
   const Tensor planes =
-      allocate(maps, {winograd::kPoints * winograd::kPoints, tiles.numel(), as_maps(maps).channels}, ScalarType::Float);
+      allocate(maps, {winograd::kPoints * winograd::kPoints, tiles.numel(), as_maps(maps).channels}, type);
   spread(as_patches(maps, side, tiles, planes));
   return planes;
 }

@@ -3,6 +3,7 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 
 #include "cpu/packing.h"
@@ -133,11 +134,12 @@ struct Step {
   Block left() const { return Block::at(task->left, matrix, row, k, rows(), depth()); }
   Block right() const { return Block::at(task->right, matrix, k, column, depth(), columns()); }
 
-  Step next() const {
+  // `untaken` is the first panel that no thread has begun.
+  Step next(std::atomic<int64_t>& untaken) const {
     Step step = *this;
     if ((step.row += kRows) < bottom) return step;
     step.row = top, step.k += kDepth;
-    return ends_sums() ? Step(task, height, panel + 1) : step;
+    return ends_sums() ? Step(task, height, untaken++) : step;
   }
 
   void prefetch(Prefetcher& prefetcher) const {
@@ -201,15 +203,17 @@ void run(const Matmul& task) {
   int64_t down = divide_up(task.rows, kPanelRows);
   while (down * strips < 8 * threads && down * strips % threads) ++down;
   const int64_t height = divide_up(divide_up(task.rows, down), kDenseRows) * kDenseRows;
-  const int64_t panels = strips * divide_up(task.rows, height), jobs = std::min(panels, 6 * threads);
+  const int64_t panels = strips * divide_up(task.rows, height);
   const auto take = task.left.values.is_bf16 && multiplies_pairs() ? take_step<kKnowsPairs> : take_step<false>;
-  parallel_for(jobs, [&](int64_t job) {
+  std::atomic<int64_t> untaken = std::min(panels, threads);
+  parallel_for(std::min(panels, threads), [&](int64_t first) {
     thread_local const auto room = std::make_unique<Room>();
-    const int64_t end = (job + 1) * panels / jobs;
-    for (Step step(&task, height, job * panels / jobs); step.panel < end; step = step.next()) {
+    for (Step step(&task, height, first); step.panel < panels;) {
+      const Step next = step.next(untaken);
       room->next_step.clear();
-      if (const Step next = step.next(); next.panel < end) next.prefetch(room->next_step);
+      if (next.panel < panels) next.prefetch(room->next_step);
       take(*room, step);
+      step = next;
     }
   });
 }

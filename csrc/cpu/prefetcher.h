@@ -23,9 +23,10 @@ class Prefetcher {
   void clear() { count_ = taken_ = 0; }
 
   void add(const char* start, int64_t bytes) {
-    const int more = std::min<int64_t>(divide_up(bytes, kLine), lines_.size() - count_);
-    for (int i = 0; i < more; ++i) lines_[count_ + i] = start + i * kLine;
-    count_ += more;
+    if (count_ + kLongest > int(lines_.size())) return;
+    const char** lines = lines_.data() + count_;
+    for (int i = 0; i < kLongest; ++i) lines[i] = start + i * kLine;  // a fixed count makes this a few vector stores
+    count_ += std::min<int64_t>(divide_up(bytes, kLine), kLongest);
   }
 
   void divide(int shares) { share_ = divide_up(count_, shares); }
@@ -36,8 +37,8 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLine = 64;
-  std::array<const char*, 8192> lines_;  // half of a second-level cache
+  static constexpr int kLine = 64, kLongest = 16;  // bytes in a line, and lines in one `add`
+  std::array<const char*, 8192> lines_;            // half of a second-level cache
   int count_ = 0, taken_ = 0, share_ = 0;
 };
 

@@ -59,8 +59,9 @@ void multiply(int channels, const Source& source, const Put put) {
   });
 }
 
-auto into(float* first, int64_t stride) {
-  return [=](int o, int channel, auto values) { store(first + o * stride + channel, values); };
+template <class Stored>
+auto into(Stored* first, int64_t stride) {
+  return [=](int o, int channel, auto values) { write(first + o * stride + channel, values); };
 }
 
 // One thread's view of a patch, with room for the half-transformed values.
@@ -91,13 +92,17 @@ class Patch {
     }
     for (int i = 0; i < kPoints; ++i) {
       const auto row = [&](int x) { return half(i, x); };
-      multiply<Side, false>(maps_.channels, row, into(plane(i, 0), plane_size()));
+      patches_.planes.visit(
+          [&](auto* planes) { multiply<Side, false>(maps_.channels, row, into(planes + plane(i, 0), plane_size())); });
     }
   }
 
   void collect(const Epilogue epilogue) {
     for (int i = 0; i < kPoints; ++i) {
-      multiply<Side, true>(maps_.channels, [&](int j) { return plane(i, j); }, into(half(i, 0), pitch_));
+      patches_.planes.visit([&](const auto* planes) {
+        const auto row = [&](int j) { return planes + plane(i, j); };
+        multiply<Side, true>(maps_.channels, row, into(half(i, 0), pitch_));
+      });
     }
     for (int x = 0; x < Side; ++x) {
       std::array<int64_t, Side> offsets;
@@ -120,7 +125,7 @@ class Patch {
     return room_.data() + -reinterpret_cast<uintptr_t>(room_.data()) % 64 / sizeof(float) + (i * Side + x) * pitch_;
   }
   int64_t plane_size() const { return patches_.count * maps_.channels; }
-  float* plane(int i, int j) { return patches_.planes + (i * kPoints + j) * plane_size() + number_ * maps_.channels; }
+  int64_t plane(int i, int j) const { return (i * kPoints + j) * plane_size() + number_ * maps_.channels; }
 
   const Patches& patches_;
   const Maps& maps_;

@@ -5,6 +5,7 @@ It is used only on AMD's processors, where it was measured. No choice depends on
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from detlight.native import plain_library
@@ -28,11 +29,22 @@ def matmul(*_: Any) -> None:
     """Writes `left @ right`, for [B, M, K] and [B, K, N]. Each is float32 or bf16, with dense rows or columns."""
 
 
-def bmm(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`left @ right` by the faster kernel. It is added in place to `onto` if that is given."""
-    result = allocate(left, [*left.shape[:2], right.shape[2]]) if onto is None else onto
+def bmm(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` by the faster kernel."""
+    result = allocate(left, [*left.shape[:2], right.shape[2]])
     if OWN_KERNEL:
-        matmul(result, left, right, addend=onto)
+        matmul(result, left, right)
+        return result
+    return torch.bmm(left, right, out=result)
+
+
+def add_bmm(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in float32, in place if there is a total yet."""
+    result = left.new_empty(*left.shape[:2], right.shape[2], dtype=torch.float32) if total is None else total
+    if OWN_KERNEL:
+        matmul(result, left, right, addend=total)
+    elif left.dtype == result.dtype:
+        result.baddbmm_(left, right, beta=int(total is not None))
     else:
-        result.baddbmm_(left, right, beta=int(onto is not None))
+        (result.copy_ if total is None else result.add_)(left @ right)
     return result

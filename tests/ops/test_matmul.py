@@ -40,7 +40,7 @@ def test_equals_torch_for_any_shape_and_layout(batch, rows, depth, columns, left
     )
     product = matmul.bmm(left, right)
     assert torch.equal(product, left @ right)
-    assert torch.equal(matmul.bmm(left, right, onto=product), 2 * (left @ right))
+    assert torch.equal(matmul.add_bmm(product, left, right), 2 * (left @ right))
 
 
 @settings(max_examples=80, derandomize=True, deadline=None)

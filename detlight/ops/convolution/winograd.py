@@ -2,7 +2,7 @@
 
 Each 4x4 tile of output is 36 products per channel pair, taken by `bmm` between linear transforms from csrc/winograd.h.
 The backward pass skips tiles whose gradient is zero: in a feature pyramid, those under no sampled RoI or anchor.
-It works in float32 on bf16 maps too, since the transforms would magnify the rounding of bf16.
+In bf16 the transforms magnify rounding errors, which raises the error of a ResNet-50 pyramid by about a tenth.
 """
 
 from typing import Any
@@ -12,17 +12,16 @@ from torch import Tensor
 
 from detlight.ops.arguments import kernel
 from detlight.ops.convolution.library import Convolution, Epilogue, Gradients, cells, new_maps
-from detlight.ops.matmul import EPILOGUE, bmm
+from detlight.ops.matmul import EPILOGUE, add_bmm, bmm
 
 INPUT, OUTPUT, FILTER = 6, 4, 3  # the sides of their patches
 CHUNK_VALUES = 2**16  # tiles times channels at a time, so that the transformed values stay in the cache
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 768  # below these the transforms cost more than they save
 PIXELS_PER_CHANNEL = 3  # with fewer, so does transforming the filters
-FEWEST_BF16_CHANNELS = 128  # where the direct method is twice as fast as in float32
-HAS_AMX = torch.cpu._is_amx_tile_supported()  # which multiplies bf16 more than four times as fast as float32
+HAS_AMX = torch.cpu._is_amx_tile_supported()  # it multiplies bf16 so fast that the transforms would dominate
 
 
-@kernel("winograd_spread(Tensor maps, int side, Tensor tiles) -> Tensor")
+@kernel("winograd_spread(Tensor maps, int side, Tensor tiles, ScalarType dtype) -> Tensor")
 def _spread(*_: Any) -> None: ...
 
 
@@ -36,7 +35,7 @@ def _nonzero_tiles(*_: Any) -> None: ...
 
 def winograd_pays(x: Tensor, weight: Tensor) -> bool:
     images, _, height, width = x.shape
-    if x.dtype == torch.bfloat16 and (HAS_AMX or min(weight.shape[:2]) < FEWEST_BF16_CHANNELS):
+    if x.dtype == torch.bfloat16 and HAS_AMX:
         return False
     return (
         min(weight.shape[:2]) >= FEWEST_CHANNELS
@@ -48,22 +47,23 @@ def winograd_pays(x: Tensor, weight: Tensor) -> bool:
 class Winograd(Convolution):
     def forward(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
         output = new_maps(x, self.output_shape(x))
-        inputs, outputs, filters = cells(x), cells(output), _filter_planes(weight).mT
+        inputs, outputs, filters = cells(x), cells(output), _filter_planes(weight, x.dtype).mT
         count = len(x) * -(-x.shape[2] // OUTPUT) * -(-x.shape[3] // OUTPUT)
         epilogue = epilogue.for_kernel(outputs.shape)
         for tiles in self._chunks(torch.arange(count), x):
-            _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles), filters), *epilogue)
+            _collect(outputs, OUTPUT, tiles, bmm(_spread(inputs, INPUT, tiles, x.dtype), filters), *epilogue)
         return output
 
     def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> Gradients:
-        x_gradient, filters = (new_maps(x, x.shape).zero_(), _filter_planes(weight)) if for_x else (None, None)
+        x_gradient = new_maps(x, x.shape).zero_() if for_x else None
+        filters = _filter_planes(weight, x.dtype) if for_x else None
         inputs, outputs, filter_gradient = cells(x), cells(gradient), None
         for tiles in self._chunks(_nonzero_tiles(outputs).nonzero().flatten(), x):
-            planes = _spread(outputs, OUTPUT, tiles)
+            planes = _spread(outputs, OUTPUT, tiles, x.dtype)
             if x_gradient is not None and filters is not None:
                 _collect(cells(x_gradient), INPUT, tiles, bmm(planes, filters), addend=cells(x_gradient))
             if for_weight:
-                filter_gradient = bmm(planes.mT, _spread(inputs, INPUT, tiles), onto=filter_gradient)
+                filter_gradient = add_bmm(filter_gradient, planes.mT, _spread(inputs, INPUT, tiles, x.dtype))
         if filter_gradient is None:
             return x_gradient, None
         weight_gradient = new_maps(weight, weight.shape)
@@ -75,6 +75,6 @@ class Winograd(Convolution):
         return tiles.tensor_split(max(1, round(len(tiles) / size)))
 
 
-def _filter_planes(weight: Tensor) -> Tensor:
+def _filter_planes(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """[36, outputs, inputs]: each filter is a map of one tile."""
-    return _spread(cells(weight), FILTER, torch.arange(len(weight)))
+    return _spread(cells(weight), FILTER, torch.arange(len(weight)), dtype)
