@@ -41,8 +41,8 @@ class CenterCoder(Coder):
         return torch.cat([self.position_weight * shift, self.size_weight * growth], dim=-1)
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
-        shift = deltas[..., :2] / self.position_weight
-        growth = (deltas[..., 2:] / self.size_weight).clamp(max=math.log(LARGEST_GROWTH))
+        shift, growth = deltas.split(2, dim=-1)
+        shift, growth = shift / self.position_weight, (growth / self.size_weight).clamp(max=math.log(LARGEST_GROWTH))
         sides = box_sizes(references)
         return boxes_around(box_centers(references) + shift * sides, growth.exp() * sides)
 

@@ -15,13 +15,20 @@ EPSILON = 1e-7  # keeps the overlap of two empty boxes at 0 instead of NaN
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
+def corners(boxes: Array) -> Sequence[Array]:
+    """The top left and the bottom right, [..., 2] each."""
+    return boxes.split(2, dim=-1) if isinstance(boxes, Tensor) else (boxes[..., :2], boxes[..., 2:])
+
+
 def box_sizes(boxes: Array) -> Array:
     """Width and height."""
-    return boxes[..., 2:] - boxes[..., :2]
+    first, last = corners(boxes)
+    return last - first
 
 
 def box_centers(boxes: Array) -> Array:
-    return boxes[..., :2] + 0.5 * box_sizes(boxes)
+    first, last = corners(boxes)
+    return first + 0.5 * (last - first)
 
 
 def boxes_around(centers: Array, sizes: Array) -> Array:

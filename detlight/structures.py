@@ -101,7 +101,7 @@ class Batch(_Tensors):
     @property
     def objects(self) -> Tensor:
         """[B, G] the rows to train on."""
-        return (self.labels > 0) & ~self.ignored
+        return self.labels.masked_fill(self.ignored, 0) > 0
 
     @property
     def extent(self) -> Extent:

@@ -1,6 +1,6 @@
 """The fixed reference boxes that the RPN scores and moves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,21 @@ class Anchors(nn.Module):
         self.register_buffer("shapes", torch.cat([-half, half], dim=-1).round(), persistent=False)
         self.levels, self.per_cell = self.shapes.shape[:2]
         self._grids: dict[tuple[object, ...], Tensor] = {}
+        self._latest: tuple[object, Tensor] | None = None  # the loss and the proposals both ask for them
 
     def forward(self, image_shape: Sequence[int], map_shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """For each level, [height * width * A, 4] anchors in that order."""
-        grid = self._grid if torch.compiler.is_compiling() else self._cropped_grid
+        if torch.compiler.is_compiling():
+            return self._placed(self._grid, image_shape, map_shapes)
+        key = tuple(image_shape), tuple(map(tuple, map_shapes)), self.shapes.device, self.shapes.dtype
+        latest = self._latest
+        if latest is None or latest[0] != key:
+            self._latest = latest = key, torch.cat(self._placed(self._cropped_grid, image_shape, map_shapes))
+        return list(latest[1].clone().split([height * width * self.per_cell for height, width in map_shapes]))
+
+    def _placed(
+        self, grid: Callable[..., Tensor], image_shape: Sequence[int], map_shapes: Sequence[Sequence[int]]
+    ) -> list[Tensor]:
         return [
             (grid(height, width, image_shape[0] // height, image_shape[1] // width) + shapes).flatten(0, 2)
             for shapes, (height, width) in zip(self.shapes, map_shapes, strict=True)

@@ -85,7 +85,7 @@ def box_metrics(match: BoxMatch) -> dict[str, Tensor]:
 
 
 def at_least_float32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.dtype == torch.float64 else values.float()
 
 
 def output_layer(inputs: int, outputs: int, std: float) -> nn.Linear:

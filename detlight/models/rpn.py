@@ -113,14 +113,18 @@ class RPN(nn.Module):
         """Each level's best anchors, moved, clipped and thinned out by NMS; best first."""
         top_k = self.train_candidates if for_training else self.test_candidates
         count = self.train_proposals if for_training else self.test_proposals
-        found = []
-        for number, (level, anchors) in enumerate(zip(*self._levels(features, batch), strict=True)):
-            cells = _cells(self(level))
-            logits, best = self.objectness(cells).flatten(1).float().topk(min(top_k, anchors.shape[0]))
-            deltas = take(self.regressor(cells).deltas.flatten(1, 2), best)
-            found.append((deltas, anchors[best], logits, torch.full_like(best, number)))
-        deltas, anchors, logits, levels = (torch.cat(column, dim=1) for column in zip(*found, strict=True))
-        boxes = clip_boxes(self.regressor.coder.decode(deltas.float(), anchors), batch.sizes)
+        features, anchors = self._levels(features, batch)
+        found, first = [], 0
+        for number, (level, own) in enumerate(zip(features, anchors, strict=True)):
+            cells, shape = _cells(self(level)).flatten(0, 1), (level.shape[0], own.shape[0])
+            logits, best = self.objectness(cells).view(shape).topk(min(top_k, own.shape[0]))
+            found.append(
+                (self.regressor(cells).deltas.view(*shape, 4), logits, first + best, torch.full_like(best, number))
+            )
+            first += own.shape[0]
+        deltas, logits, best, levels = (torch.cat(column, dim=1) for column in zip(*found, strict=True))
+        deltas, logits = take(deltas, best).float(), logits.float()
+        boxes = clip_boxes(self.regressor.coder.decode(deltas, torch.cat(anchors)[best]), batch.sizes)
         eligible = (box_sizes(boxes) >= self.min_side).all(-1) & (logits.sigmoid() >= self.min_score)
         logits = logits.where(eligible, -torch.inf)
         kept = padded_nms(boxes, logits, self.nms_iou, min(count, boxes.shape[1]), groups=levels)

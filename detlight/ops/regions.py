@@ -113,10 +113,10 @@ def _arguments(
         if level.shape[2] * level.shape[3] > MAX_SIZE:
             raise UserError(f"a map of shape {list(level.shape)} is beyond the limit of {MAX_SIZE:,} cells")
 
-    dtype = reduce(torch.promote_types, [level.dtype for level in features])
+    dtype = reduce(torch.promote_types, {level.dtype for level in features})
     features = [level if level.dtype == dtype else level.to(dtype) for level in features]
     check_boxes("rois", rois, "K", columns=5)
-    rois = checked("rois", rois, rois.shape, first, torch.promote_types(dtype, torch.float32))
+    rois = checked("rois", rois, rois.shape, first, box_type(features[0], features[0]))
     if levels is not None:
         levels = checked("levels", levels, rois.shape[:1], first, torch.int64)
     return features, rois, levels, list(scales), *_checked_size(output_size)

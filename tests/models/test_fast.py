@@ -62,6 +62,23 @@ def test_so_does_it_in_float32_where_our_kernels_run(name, own_kernel, monkeypat
     assert features_error(*results) < 1e-4
 
 
+@pytest.mark.parametrize("own_kernel", [False, True])
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+def test_in_bf16_it_is_about_as_exact_as_the_plain_one(name, own_kernel, monkeypatch):
+    monkeypatch.setattr(matmul, "OWN_KERNEL", own_kernel)
+    options = {"ls_init_value": 0.5} if "next" in name else {}
+    plain, fast = (with_norm_statistics(backbone=WIDE | {"name": name, "options": options}, rpn=FOUR) for _ in range(2))
+    images, results = torch.randn(2, 3, 96, 64), []
+    for backbone, bf16 in ((plain.backbone, False), (plain.backbone, True), (accelerate(fast).backbone, True)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            maps = backbone(images)
+        results.append([*maps, *gradients(backbone, sum(level.float().square().mean() for level in maps))])
+    exact, theirs, ours = results
+    assert [each.dtype for each in ours] == [each.dtype for each in theirs]
+    for part in (slice(len(maps)), slice(len(maps), None)):
+        assert features_error(ours[part], exact[part]) < 3 * features_error(theirs[part], exact[part])
+
+
 def fused_step(backbone):
     for weight in backbone.parameters():
         weight.grad = weight.detach().sign()
@@ -110,6 +127,9 @@ CHANGES = {
     "forward": lambda d: setattr(d.rpn, "forward", lambda level: d.rpn.convs(level.flip(3))),
     "norm": lambda d: setattr(d.backbone.body.layer1[0], "bn1", nn.Identity()),
     "convolution": lambda d: setattr(d.backbone.body.layer1[0], "conv1", nn.Identity()),
+    "a block's ReLU": lambda d: setattr(d.backbone.body.layer1[0], "act2", nn.Tanh()),
+    "a block's attention": lambda d: setattr(d.backbone.body.layer1[0], "se", nn.Softsign()),
+    "hook on a block's ReLU": lambda d: d.backbone.body.layer1[0].act1.register_forward_hook(lambda *args: -args[2]),
     "one norm's eps": lambda d: setattr(d.backbone.body.bn1, "eps", 0.1),
     "hook before a norm": lambda d: d.backbone.body.bn1.register_forward_pre_hook(lambda _, inputs: inputs[0].abs()),
 }

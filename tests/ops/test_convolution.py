@@ -19,7 +19,8 @@ def method(kind):
 
 
 def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout=torch.channels_last):
-    for dtype, tolerance in ((torch.float32, 3e-6), (torch.bfloat16, 8e-3)):
+    # Winograd's transforms magnify rounding about five times.
+    for dtype, tolerance in ((torch.float32, 3e-6), (torch.bfloat16, 2.5e-2 if kind is Winograd else 8e-3)):
         torch.manual_seed(0)
         x = (torch.randn(shape) * (torch.rand(shape) < max(density, 0.2))).contiguous(memory_format=layout)
         weight, (stride, padding, groups) = torch.randn(outputs, shape[1] // geometry[2], side, side), geometry

@@ -34,4 +34,4 @@ def _is_usual(block: Any, depth: int) -> bool:
         if fold is None or fold.norm is not norm or not fold.holds() or not is_unchanged(act, nn.ReLU):
             return False
         idle.append(norm.act)
-    return block.se is None and block.drop_path is None and all([is_unchanged(each, nn.Identity) for each in idle])
+    return block.se is None and block.drop_path is None and all(is_unchanged(each, nn.Identity) for each in idle)

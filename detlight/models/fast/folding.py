@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detlight.models.backbone import Backbone
-from detlight.models.fast.layers import FastConv2d, Fold, FoldedNorm, scale_and_shift
+from detlight.models.fast.layers import FastConv2d, Fold, FoldedNorm, gpu_autocast_type, scale_and_shift
 from detlight.models.norms import FrozenNorm
 from detlight.models.tracing import edges, probe
 
@@ -38,7 +38,8 @@ def _scales_and_shifts(folds: list[Fold], eps: float) -> list[Sequence[Tensor]]:
         return []
     columns = zip(*(fold.norm.tensors() for fold in folds), strict=True)
     widths = [fold.norm.weight.shape[0] for fold in folds]
-    return [each.split(widths) for each in scale_and_shift(map(torch.cat, columns), eps)]
+    scales, shifts = scale_and_shift(map(torch.cat, columns), eps)
+    return [scales.split(widths), shifts.to(gpu_autocast_type(shifts) or shifts.dtype).split(widths)]
 
 
 def fold_norms(backbone: nn.Module) -> None:

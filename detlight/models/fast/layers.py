@@ -52,6 +52,19 @@ def scale_and_shift(tensors: Iterable[Tensor], eps: float) -> tuple[Tensor, Tens
     return scale.view(-1, 1, 1, 1), bias - mean * scale
 
 
+class ScaledToHalf(torch.autograd.Function):
+    """`(weight * scale).to(dtype)`, with one kernel each way instead of two."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        context.save_for_backward(scale)
+        return torch.mul(weight, scale, out=torch.empty_like(weight, dtype=dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None
+
+
 class FastConv2d(nn.Conv2d):
     fold: Fold | None = None
 
@@ -63,6 +76,8 @@ class FastConv2d(nn.Conv2d):
         if is_usual and dtype and (scale is None or not scale.requires_grad):
             epilogue = epilogue if addend is None else Epilogue(scale, epilogue.bias, addend.to(dtype), relu)
             return conv2d(x.to(dtype), self.weight, self.stride[0], self.padding[0], self.groups, *epilogue)
+        if scale is not None and not scale.requires_grad and (half := gpu_autocast_type(self.weight)):
+            return epilogue.finish(self._conv_forward(x, ScaledToHalf.apply(self.weight, scale, half), epilogue.bias))
         return epilogue.finish(self._conv_forward(x, scaled(self.weight, scale), epilogue.bias))
 
     def _scale_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
@@ -101,6 +116,12 @@ def kernel_type(x: Tensor, weight: Tensor) -> torch.dtype | None:
     if torch.is_autocast_enabled("cpu"):
         return torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
     return x.dtype if x.dtype == torch.float32 else None
+
+
+def gpu_autocast_type(values: Tensor) -> torch.dtype | None:
+    """What autocast would turn `values` into on a GPU, unless a compiler is there to fuse that with other work."""
+    is_cast = values.is_cuda and values.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
+    return torch.get_autocast_dtype("cuda") if is_cast and not torch.compiler.is_compiling() else None
 
 
 def is_padded_3x3(conv: Any) -> bool:

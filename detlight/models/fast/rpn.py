@@ -48,19 +48,18 @@ def _unpadded(conv: nn.Conv2d, windows: Tensor) -> Tensor:
 
 def _windows(features: list[Tensor], cells: Tensor, radius: int) -> tuple[Tensor, Tensor]:
     """The square of features around each cell, and which of its places lie inside the map."""
-    images = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
-    level, y, x, height, width = _locate(cells.flatten(), [feature.shape[-2:] for feature in features])
-    rois = torch.stack([images, x - radius, y - radius, x + radius + 1, y + radius + 1], dim=1).float()
+    images = torch.arange(cells.numel(), device=cells.device)[:, None] // cells.shape[1]
+    level, places, sizes = _locate(cells.flatten(), [feature.shape[-2:] for feature in features])
+    rois = torch.cat([images, places - radius, places + (radius + 1)], dim=1).float()
     # With one sample per bin and one bin per cell, RoIAlign copies cells exactly, from all levels in one call.
     windows = pyramid_roi_align(features, rois, level, [1.0] * len(features), 2 * radius + 1, 1, True)
-    steps = torch.arange(-radius, radius + 1, device=cells.device)
-    ys, xs = y[:, None] + steps, x[:, None] + steps
-    rows, columns = (ys >= 0) & (ys < height[:, None]), (xs >= 0) & (xs < width[:, None])
-    return windows, rows[:, None, :, None] & columns[:, None, None, :]
+    around = places[..., None] + torch.arange(-radius, radius + 1, device=cells.device)
+    columns, rows = ((around >= 0) & (around < sizes[..., None])).unbind(1)
+    return windows, rows.view(len(rows), 1, -1, 1) & columns.view(len(rows), 1, 1, -1)
 
 
-def _locate(cells: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Each cell's level, row and column, and that level's height and width."""
+def _locate(cells: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cell's level, its [N, 2] x and y, and that level's [N, 2] width and height."""
     level = first = torch.zeros_like(cells)
     heights, widths, start = level + shapes[0][0], level + shapes[0][1], 0
     for number, (finer, (height, width)) in enumerate(pairwise(shapes), start=1):
@@ -69,4 +68,4 @@ def _locate(cells: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, Ten
         level, first = level.masked_fill(reached, number), first.masked_fill(reached, start)
         heights, widths = heights.masked_fill(reached, height), widths.masked_fill(reached, width)
     place = cells - first
-    return level, place // widths, place % widths, heights, widths
+    return level, torch.stack([place % widths, place // widths], 1), torch.stack([widths, heights], 1)

@@ -37,9 +37,9 @@ class Direct(Convolution):
         readers = _readers(windows, x_gradient.shape[:3].numel()).view(*x_gradient.shape[:3], self.side, self.side)
         for phase in product(range(self.stride), repeat=2):
             ys, xs = (slice(start, None, self.stride) for start in phase)
-            taps = [slice((start + self.padding) % self.stride, None, self.stride) for start in phase]
-            table = readers[:, ys, xs, *taps].flatten(3).flatten(0, 2).contiguous()
-            filters = weight[..., *taps].permute(2, 3, 0, 1).flatten(0, 2).contiguous()[None]
+            down, across = (slice((start + self.padding) % self.stride, None, self.stride) for start in phase)
+            table = readers[:, ys, xs, down, across].flatten(3).flatten(0, 2).contiguous()
+            filters = weight[..., down, across].permute(2, 3, 0, 1).flatten(0, 2).contiguous()[None]
             part = x_gradient[:, ys, xs]
             result = part if part.is_contiguous() else part.new_empty(part.shape)
             matmul(result.flatten(0, 2)[None], gradient, filters, left_windows=table)
