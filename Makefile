@@ -32,6 +32,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps openvino  # without its telemetry package
 	for part in model runtimes launches ops evaluation data commands; do $(BIN)/python -m benchmarks.$$part || exit; done
+	for part in model runtimes; do $(BIN)/python -m benchmarks.$$part --precision bf16 || exit; done
 
 # GPU nodes often have no network, so this installs nothing: without .venv it uses the packages that PYTHON has.
 gpu-check: RUN = $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

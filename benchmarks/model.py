@@ -32,7 +32,7 @@ from detlight.ops import matmul
 from detlight.structures import Batch
 
 CLASSES = 80
-SHAPES = (320, 427, 3), (800, 1067, 100)  # height, width and objects
+SHAPES = (320, 427, 3), (576, 768, 7), (800, 1067, 100)  # height, width and objects
 Work = Callable[[], object]
 
 
@@ -125,7 +125,7 @@ def comparisons(
     """Beside the peer in its faster layout, and both sides' work. A second row goes without our own matrix product."""
     (ours, peer), (_, channels_first) = make(case), make(replace(case, peer_layout=torch.contiguous_format))
     rows, peers = {name: ours}, [peer, channels_first]
-    if matmul.OWN_KERNEL and case.device == "cpu" and not case.bf16:
+    if matmul.OWN_KERNEL and case.device == "cpu":
         rows["The same without our matrix product"] = with_library_product(ours)
     times = take_turns([*rows.values(), *peers], rounds, wait)
     peer, peer_times = min(zip(peers, times[len(rows) :], strict=True), key=lambda pair: statistics.median(pair[1]))
@@ -198,7 +198,7 @@ def main() -> None:
             yield from comparisons(f"Inference, {case}", case, Case.predictions, max(5, rounds), wait)[0]
 
     print_table(rows())
-    print("", *notes, "", *(refinement_cost(replace(case, images=1), wait) for case in cases[:2]), sep="\n")
+    print("", *notes, "", *(refinement_cost(replace(case, images=1), wait) for case in cases[:3]), sep="\n")
 
 
 if __name__ == "__main__":

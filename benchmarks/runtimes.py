@@ -65,7 +65,7 @@ def contenders(case: Case, precision: str, checkpoint: Path) -> tuple[dict[str, 
     detlight.save(detlight.from_torchvision(peer, fast=False), checkpoint, case.height, case.width)
     pixels, floats = image.permute(1, 2, 0).contiguous().numpy(), image.numpy() / np.float32(255)
     ours: dict[str, Work] = {"detlight": partial(detlight.load(checkpoint, "cpu", precision=precision), pixels)}
-    if matmul.OWN_KERNEL and precision == "float32":
+    if matmul.OWN_KERNEL:
         ours["detlight without our matrix product"] = with_library_product(ours["detlight"])
     files = [
         ("detlight", encode(detlight.load(checkpoint, "cpu", fast=False), ".onnx"), pixels[None], 1),
@@ -82,7 +82,7 @@ def contenders(case: Case, precision: str, checkpoint: Path) -> tuple[dict[str, 
 
 
 def print_rows(case: Case, ours: dict[str, Work], peers: dict[str, Work]) -> None:
-    times = dict(zip(ours | peers, take_turns(list((ours | peers).values()), rounds=3), strict=True))
+    times = dict(zip(ours | peers, take_turns(list((ours | peers).values()), rounds=7), strict=True))
     fastest = min((times[name] for name in peers), key=statistics.median)
     for name, seconds in times.items():
         ratios = Comparison(name, seconds, fastest).ratios

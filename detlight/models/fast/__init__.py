@@ -7,7 +7,9 @@ from timm.layers import GELU
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import nn
 
+from detlight.models.backbone import Backbone
 from detlight.models.detector import Detector
+from detlight.models.fast.backbone import FastBackbone
 from detlight.models.fast.blocks import FusedBasicBlock, FusedBottleneck
 from detlight.models.fast.folding import fold_norms
 from detlight.models.fast.layers import FastConv2d, FastGELU, FastLinear
@@ -29,5 +31,8 @@ def accelerate(detector: Detector) -> Detector:
     for module in detector.modules():
         if type(module) in FASTER:
             module.__class__ = FASTER[type(module)]
-    fold_norms(detector.backbone)
+    folds = fold_norms(detector.backbone)
+    if type(detector.backbone) is Backbone:
+        detector.backbone.__class__ = FastBackbone
+        vars(detector.backbone)["folds"] = folds
     return detector

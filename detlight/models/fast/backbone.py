@@ -1,0 +1,48 @@
+"""The backbone's own short cuts: all its norms' scales in one go, and training passes that a GPU replays."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from detlight.models.backbone import Backbone
+from detlight.models.fast.layers import Fold, gpu_autocast_type, scale_and_shift
+from detlight.models.fast.replay import Replayer, can_replay
+
+_REPLAYERS: WeakKeyDictionary[Backbone, Replayer] = WeakKeyDictionary()  # a module must stay fit to copy and pickle
+
+
+class FastBackbone(Backbone):
+    short_cut_of = Backbone
+    folds: list[Fold]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        if torch.compiler.is_compiling() or not can_replay(images):
+            return super().forward(images)
+        if self not in _REPLAYERS or not _REPLAYERS[self].snapshot.holds():
+            _REPLAYERS[self] = Replayer(self)
+        return _REPLAYERS[self](self, super().forward, images)
+
+    def body_maps(self, images: Tensor) -> list[Tensor]:
+        """The scales are not kept between passes, so they cannot be out of date."""
+        if torch.compiler.is_compiling() or not self.folds:
+            return super().body_maps(images)
+        eps = self.folds[0].norm.eps
+        folds = [fold for fold in self.folds if fold.holds() and fold.norm.eps == eps]
+        try:
+            for fold, *ready in zip(folds, *_scales_and_shifts(folds, eps), strict=True):
+                fold.ready = ready
+            return super().body_maps(images)
+        finally:
+            for fold in folds:
+                fold.ready = ()
+
+
+def _scales_and_shifts(folds: list[Fold], eps: float) -> list[Sequence[Tensor]]:
+    if not folds:
+        return []
+    columns = zip(*(fold.norm.tensors() for fold in folds), strict=True)
+    widths = [fold.norm.weight.shape[0] for fold in folds]
+    scales, shifts = scale_and_shift(map(torch.cat, columns), eps)
+    return [scales.split(widths), shifts.to(gpu_autocast_type(shifts) or shifts.dtype).split(widths)]
