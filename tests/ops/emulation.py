@@ -11,7 +11,7 @@ from detlight import native
 
 ROOT = Path(__file__).parents[2]
 SHIM = Path(__file__).with_name("emulator")
-OP_TESTS = [f"tests/ops/test_{name}.py" for name in ("nms", "soft_nms", "matching", "regions")]
+OP_TESTS = [f"tests/ops/test_{name}.py" for name in ("nms", "soft_nms", "matching", "regions", "finish")]
 TORCH = Path(torch.__file__).parent
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = [

@@ -15,7 +15,6 @@ from detlight.data.sources import read_data
 from detlight.inference.features import StoredBatch
 from detlight.models import necks
 from detlight.models.anchors import Anchors
-from detlight.models.fast.layers import ScaledToHalf
 from detlight.structures import Extent
 from tests.models.tiny import random_batch, tiny_detector
 
@@ -39,14 +38,6 @@ def test_a_pass_stays_in_bf16_and_never_waits(monkeypatch):
 def test_a_pass_has_at_most_three_fifths_of_torchvision_s_ops(bf16):
     ours, peer = count_ops("resnet50", bf16)
     assert ours["ops"] <= 0.6 * peer["ops"]
-
-
-def test_scaling_and_rounding_a_weight_at_once_equals_doing_so_in_turn():
-    weight, scale = torch.randn(8, 4, 3, 3, requires_grad=True), torch.randn(8, 1, 1, 1)
-    gradient, results = torch.randn_like(weight).bfloat16(), []
-    for rounded in (ScaledToHalf.apply(weight, scale, torch.bfloat16), (weight * scale).bfloat16()):
-        results.append([rounded, *torch.autograd.grad(rounded, weight, gradient)])
-    assert_close(*results, atol=0, rtol=0)
 
 
 def test_coco_s_shapes_compile_once_and_are_padded_to_few():

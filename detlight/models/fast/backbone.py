@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from detlight.models.backbone import Backbone
-from detlight.models.fast.layers import Fold, gpu_autocast_type, scale_and_shift
+from detlight.models.fast.layers import Fold, scale_and_shift
 from detlight.models.fast.replay import Replayer, can_replay
 
 _REPLAYERS: WeakKeyDictionary[Backbone, Replayer] = WeakKeyDictionary()  # a module must stay fit to copy and pickle
@@ -45,4 +45,4 @@ def _scales_and_shifts(folds: list[Fold], eps: float) -> list[Sequence[Tensor]]:
     columns = zip(*(fold.norm.tensors() for fold in folds), strict=True)
     widths = [fold.norm.weight.shape[0] for fold in folds]
     scales, shifts = scale_and_shift(map(torch.cat, columns), eps)
-    return [scales.split(widths), shifts.to(gpu_autocast_type(shifts) or shifts.dtype).split(widths)]
+    return [scales.split(widths), shifts.split(widths)]

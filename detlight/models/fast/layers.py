@@ -11,7 +11,9 @@ from torch.nn.functional import gelu
 
 from detlight.models.norms import FrozenNorm
 from detlight.ops import matmul
+from detlight.ops.arguments import BACKENDS
 from detlight.ops.convolution import Epilogue, conv2d, scaled
+from detlight.ops.convolution.cudnn import CudnnConv2d
 
 PADDED_3X3 = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"
 
@@ -52,19 +54,6 @@ def scale_and_shift(tensors: Iterable[Tensor], eps: float) -> tuple[Tensor, Tens
     return scale.view(-1, 1, 1, 1), bias - mean * scale
 
 
-class ScaledToHalf(torch.autograd.Function):
-    """`(weight * scale).to(dtype)`, with one kernel each way instead of two."""
-
-    @staticmethod
-    def forward(context: Any, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        context.save_for_backward(scale)
-        return torch.mul(weight, scale, out=torch.empty_like(weight, dtype=dtype))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * context.saved_tensors[0], None, None
-
-
 class FastConv2d(nn.Conv2d):
     fold: Fold | None = None
 
@@ -73,11 +62,11 @@ class FastConv2d(nn.Conv2d):
         scale, dtype = epilogue.scale, kernel_type(x, self.weight)
         is_square = all(len(set(pair)) == 1 for pair in (self.kernel_size, self.stride, self.padding))
         is_usual = is_square and (x.ndim, self.dilation, self.padding_mode) == (4, (1, 1), "zeros")
-        if is_usual and dtype and (scale is None or not scale.requires_grad):
+        takes_bias = x.is_cpu or epilogue.bias is not None
+        if is_usual and dtype and takes_bias and (scale is None or not scale.requires_grad):
             epilogue = epilogue if addend is None else Epilogue(scale, epilogue.bias, addend.to(dtype), relu)
-            return conv2d(x.to(dtype), self.weight, self.stride[0], self.padding[0], self.groups, *epilogue)
-        if scale is not None and not scale.requires_grad and (half := gpu_autocast_type(self.weight)):
-            return epilogue.finish(self._conv_forward(x, ScaledToHalf.apply(self.weight, scale, half), epilogue.bias))
+            convolve = conv2d if x.is_cpu else CudnnConv2d.apply
+            return convolve(x.to(dtype), self.weight, self.stride[0], self.padding[0], self.groups, *epilogue)
         return epilogue.finish(self._conv_forward(x, scaled(self.weight, scale), epilogue.bias))
 
     def _scale_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
@@ -94,7 +83,7 @@ class FastLinear(nn.Linear):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = kernel_type(x, weight)
-    if not (matmul.OWN_KERNEL and dtype):
+    if not (matmul.OWN_KERNEL and x.is_cpu and dtype):
         return nn.functional.linear(x, weight, bias)
     maps = x.reshape(-1, x.shape[-1], 1, 1).to(dtype)
     output = conv2d(maps, weight[..., None, None], 1, 0, 1, *Epilogue(bias=bias))
@@ -111,17 +100,14 @@ class FastGELU(timm.layers.GELU):
 
 def kernel_type(x: Tensor, weight: Tensor) -> torch.dtype | None:
     """The type that torch would compute this layer in, if our kernels take it."""
-    if not x.is_cpu or weight.dtype != torch.float32:
+    # On a GPU, the compiler fuses more than they do.
+    on_gpu = x.is_cuda and not (BACKENDS.cuda_problem or torch.compiler.is_compiling())
+    if not (x.is_cpu or on_gpu) or weight.dtype != torch.float32:
         return None
-    if torch.is_autocast_enabled("cpu"):
-        return torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        return dtype if on_gpu or dtype == torch.bfloat16 else None
     return x.dtype if x.dtype == torch.float32 else None
-
-
-def gpu_autocast_type(values: Tensor) -> torch.dtype | None:
-    """What autocast would turn `values` into on a GPU, unless a compiler is there to fuse that with other work."""
-    is_cast = values.is_cuda and values.dtype == torch.float32 and torch.is_autocast_enabled("cuda")
-    return torch.get_autocast_dtype("cuda") if is_cast and not torch.compiler.is_compiling() else None
 
 
 def is_padded_3x3(conv: Any) -> bool:

@@ -5,7 +5,7 @@ backward pass, for almost no work.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,16 @@ from detlight.ops import pyramid_roi_align
 
 class SparseRPN(RPN):
     short_cut_of = RPN
+
+    def forward(self, level: Tensor) -> Tensor:
+        """Each convolution applies the ReLU that follows it."""
+        layers = list(self.convs) if is_unchanged(self.convs, nn.Sequential) else []
+        kinds = cycle([FastConv2d, nn.ReLU])
+        if not layers or len(layers) % 2 or not all(map(is_unchanged, layers, kinds)):
+            return super().forward(level)
+        for conv in layers[::2]:
+            level = conv(level, relu=True)
+        return level
 
     def hidden_at(self, features: list[Tensor], cells: Tensor) -> Tensor:
         if not (is_unchanged(self, SparseRPN) and is_unchanged(self.convs, nn.Sequential) and _are_local(self.convs)):
