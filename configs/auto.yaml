@@ -10,9 +10,9 @@ data:
   batch_size: auto
   size: auto
   augmentation:
-    scale_jitter: {range: [0.7, 1.4]}
+    scale_jitter: {range: [0.7, 1.4], canvas: auto}
     color_jitter: {}
-    plain_share: 0.15
+    plain_share: auto
 
 model:
   backbone: {name: auto, strides: auto, fpn_channels: auto}

@@ -19,6 +19,7 @@ from detlight.annotations import Annotations
 from detlight.command import command_parser, run
 from detlight.config.build import build
 from detlight.config.files import Config, find_config, read_layers
+from detlight.config.schema import without_auto
 from detlight.data.images import load_image
 from detlight.data.proposals import Proposals
 from detlight.data.recipes import without_foreign_validation
@@ -78,7 +79,7 @@ def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]
     """`sources` has the keys of a config's `data` section: train, and optionally val, images and val_images."""
     outputs = Outputs(sheet.parent, "check", recognize=is_contact_sheet).check([sheet])
     section = config and config["data"].get("augmentation")
-    augmentation = build(Augmentation, section, "data.augmentation") if section else None
+    augmentation = build(Augmentation, without_auto(section), "data.augmentation") if section else None
     val_data, images, val_images = (sources.get(key) for key in ("val", "images", "val_images"))
     train, val, problems = inspect_training_data(sources.get("train") or [], val_data, images, val_images, augmentation)
     decoded, survey = _survey(train, sources.get("proposals"), problems)

@@ -225,3 +225,10 @@ def _unknown_key(name: str, known: Collection[str], key: str, supplied: bool) ->
         return UserError(f"{dotted} cannot be set here: detlight supplies it, from the data or from another key.")
     hint = did_you_mean(name, known) or f" The keys are {', '.join(known) or 'none'}."
     return UserError(f"{dotted}: no such key.{hint}")
+
+
+def without_auto(section: Any) -> Any:
+    """For use before the data is read: each key that is still `auto` falls back to its default."""
+    if not isinstance(section, Mapping):
+        return section
+    return {key: without_auto(value) for key, value in section.items() if value != AUTO}

@@ -11,7 +11,7 @@ from typing import Any
 from detlight.annotations import Annotations
 from detlight.config.build import build
 from detlight.config.files import Config, flatten, listed, merge
-from detlight.config.schema import AUTO, Schema
+from detlight.config.schema import AUTO, Schema, without_auto
 from detlight.data.selective_search import ALGORITHM_VERSION
 from detlight.errors import UserError
 from detlight.runs import code, contents, version_1
@@ -99,6 +99,7 @@ class Inputs:
 
     def read(self, config: Config) -> tuple[Annotations, Annotations | None]:
         sources = {key: value for key, value in config["data"].items() if key not in LOADER_KEYS}
+        sources |= {key: without_auto(sources[key]) for key in sources.keys() & {"augmentation"}}
         sources |= {"val": None} if config["trainer"]["limit_val_batches"] == 0 else {}
         if (key := repr(sources)) not in self._sets:
             self._sets[key] = build(DetectionData, sources, "data").read()

@@ -75,6 +75,16 @@ def test_choices_follow_the_machine_and_the_keys_that_are_given(monkeypatch):
     assert large["trainer.max_epochs"] < small["trainer.max_epochs"]
 
 
+def test_a_cpu_trains_longer_on_crops_around_small_objects(monkeypatch):
+    large = read_data("scenes:count=300,seed=0,size=640")
+    small, canvas = replace(large, boxes=large.boxes / 8), "data.augmentation.scale_jitter.canvas"
+    cropped, whole = chosen_for(monkeypatch, small), chosen_for(monkeypatch, small, **{canvas: None})
+    assert (cropped[canvas], cropped["data.augmentation.plain_share"]) == ([320, 320], 0)
+    assert cropped["trainer.max_epochs"] > 2 * whole["trainer.max_epochs"]
+    assert chosen_for(monkeypatch, large)[canvas] is chosen_for(monkeypatch, small, SERVER)[canvas] is None
+    assert canvas not in chosen_for(monkeypatch, small, **{"data.augmentation": None})
+
+
 @pytest.mark.parametrize(
     ("overrides", "val"),
     [

@@ -18,6 +18,8 @@ from detlight.training.auto.machine import Machine
 CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in1k"
 SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
 CPU_SIDES, GPU_SIDES = (320, 576), (640, 1024)  # the least and the most for an image's shorter side
+LEAST_CROP = 320  # pixels along a side
+CANVAS = "data.augmentation.scale_jitter.canvas"
 # Seconds of one core for a training image, measured with AVX2: for each of its pixels, and for each of its RoIs.
 PIXEL_SECONDS, ROI_SECONDS = 1.05e-6, 1.7e-4
 
@@ -48,10 +50,23 @@ class Rules:
         return np.sort(self.train.sizes[self.train.image_indices[~self.train.ignored]], axis=1)
 
     @cached_property
+    def scales(self) -> np.ndarray:
+        """[N] the factor by which each object's image is resized."""
+        return ([self["data.size.short_side"], self["data.size.long_side"]] / self.image_sizes).min(axis=1)
+
+    @cached_property
     def sides(self) -> np.ndarray:
         """[N] the square root of each object's area, as the detector sees it."""
-        scales = ([self["data.size.short_side"], self["data.size.long_side"]] / self.image_sizes).min(axis=1)
-        return np.sqrt(self.shapes.prod(axis=1)) * scales
+        return np.sqrt(self.shapes.prod(axis=1)) * self.scales
+
+    @property
+    def pixels(self) -> int:
+        return self["data.size.short_side"] * self["data.size.long_side"]
+
+    @property
+    def crop(self) -> list[int] | None:
+        """The canvas that training uses, if it has one."""
+        return self[CANVAS] if CANVAS in self.settings else None
 
     @cached_property
     def crowd(self) -> int:
@@ -68,6 +83,12 @@ class Rules:
     def long_side(self) -> int:
         stretch = np.quantile(self.image_sizes[:, 1] / self.image_sizes[:, 0], 0.75)
         return _in_steps(self["data.size.short_side"] * min(stretch, 4))
+
+    def canvas(self) -> list[int] | None:
+        """A CPU learns more in its time from crops around small objects than from whole images."""
+        side = max(LEAST_CROP, _in_steps(np.quantile(self.shapes.max(axis=1) * self.scales, 0.99)))
+        pays = side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
+        return [side, side] if pays and not self.machine.has_gpu else None
 
     def strides(self) -> list[int]:
         """An object should span two cells of the finest map. The deepest one knows best what an object is."""
@@ -100,7 +121,7 @@ class Rules:
         if self.machine.has_gpu:
             return most
         core_seconds = 600 * min(max(images, 200) / 200, 3 * (images / 600) ** 0.5) * math.sqrt(self.machine.cores / 2)
-        pixels = self["data.size.short_side"] * self["data.size.long_side"]
+        pixels = math.prod(self.crop) if self.crop else self.pixels
         seconds = PIXEL_SECONDS * pixels + ROI_SECONDS * self["model.head.samples"]
         return int(np.clip(core_seconds / (seconds * images), 3, most))
 
@@ -115,6 +136,10 @@ def _in_steps(side: float) -> int:
 RULES: dict[str, Callable[[Rules], Any]] = {
     "data.size.short_side": Rules.short_side,
     "data.size.long_side": Rules.long_side,
+    CANVAS: Rules.canvas,
+    "data.augmentation.plain_share": lambda rules: (
+        0.0 if rules.crop else 0.15
+    ),  # whole images cost more, and gain nothing
     "data.batch_size": Rules.batch_size,
     "trainer.max_epochs": Rules.epochs,
     "trainer.precision": Rules.precision,
