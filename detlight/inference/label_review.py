@@ -1,5 +1,6 @@
 """`check --checkpoint`: running a detector over labelled data to find the labels that are probably wrong."""
 
+import logging
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,10 +11,13 @@ from detlight.data.sources import Split, align_classes, inspect_data
 from detlight.errors import UserError
 from detlight.inference.datasets import detect_data_set
 from detlight.inference.predictor import load
+from detlight.metrics.scoring import LEARNED, score
 from detlight.metrics.suspects import KINDS
 from detlight.reports.drawing import save_image
 from detlight.reports.suspect_labels import LISTED, choose_shown, list_suspects, picture_names
 from detlight.storage import Outputs
+
+log = logging.getLogger(__name__)
 
 
 class LabelReview:
@@ -33,7 +37,13 @@ class LabelReview:
             if sources.get(key):
                 annotations, _ = inspect_data(sources[key], sources.get(images) or sources.get("images"), split=key)
                 annotations = align_classes(annotations, self.predictor.classes)
-                suspects += list_suspects(annotations, detect_data_set(self.predictor, annotations))
+                table = detect_data_set(self.predictor, annotations)
+                if (ap := score(annotations, table).summary["AP"]) is not None and ap < LEARNED:
+                    log.warning(
+                        f"The detector's AP on the {key} data is only {ap:.3f}, so it cannot judge single labels. "
+                        "Train it for longer, or look at the contact sheet for a fault in all of them."
+                    )
+                suspects += list_suspects(annotations, table)
         suspects.sort(key=lambda suspect: -suspect.entry["log_odds"])
         entries = [suspect.entry for suspect in suspects[:LISTED]]
         with self.outputs.writing(clear=True):

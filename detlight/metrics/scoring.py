@@ -18,6 +18,7 @@ from detlight.metrics.thresholds import ThresholdCurve, sweep_threshold
 RESULTS_VERSION = 1
 NAMED_THRESHOLDS = (50, 75, 90)
 RECALL_CAPS = (1, 10, 100)
+LEARNED = 0.05  # below this AP, a model has hardly learned
 
 
 @dataclass(frozen=True)

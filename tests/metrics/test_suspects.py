@@ -72,12 +72,13 @@ def test_sigmas_are_fitted_to_the_real_errors(claimed):
     assert np.median(fit_sigmas(truth(*objects), table)) == pytest.approx(3, rel=0.07)
 
 
-def test_check_lists_and_draws_the_suspects_of_both_sets(checkpoint, tmp_path, capsys, monkeypatch):
+def test_check_lists_and_draws_the_suspects_of_both_sets(checkpoint, tmp_path, capsys, caplog, monkeypatch):
     monkeypatch.setattr("detlight.reports.suspect_labels.SHOWN", 1)
     val = SCENES.replace("seed=1", "seed=2")
     arguments = [SCENES, "--val", val, "--checkpoint", str(checkpoint), "--out", str(tmp_path)]
     assert check.main([*arguments, "--json"]) == 0
     suspects = json.loads(capsys.readouterr().out)["suspects"]
+    assert caplog.text.count("cannot judge single labels") == 2  # it is untrained
     assert suspects == sorted(suspects, key=lambda entry: -entry["log_odds"])
     assert len({entry["file"] for entry in suspects}) == 6
     assert np.ptp(Image.open(suspects[0]["picture"])) == 255

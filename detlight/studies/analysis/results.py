@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detlight.annotations import DetectionTable
+from detlight.metrics.scoring import LEARNED
 from detlight.studies.analysis.intervals import Samples
 from detlight.studies.analysis.quantities import Quantity
-
-LEARNED = 0.05  # below this AP, a model has hardly learned
 
 
 @dataclass(frozen=True)

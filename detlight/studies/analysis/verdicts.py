@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from detlight.metrics.scoring import LEARNED
 from detlight.studies.analysis.comparison import Comparison
 from detlight.studies.analysis.multiplicity import Contest, Difference, joint_tail
-from detlight.studies.analysis.results import LEARNED, Variant
+from detlight.studies.analysis.results import Variant
 
 Outcome = Literal["better", "worse", "equal", "undecided"]
 
