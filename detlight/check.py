@@ -88,9 +88,11 @@ def check(sources: Config, config: Config | None, sheet: Path) -> dict[str, Any]
         val_decoded, report["val"] = _survey(val, sources.get("val_proposals") or sources.get("proposals"), problems)
         report["in_train_and_val"] = [[train.files[i], val.files[j]] for i, j in shared_images(decoded, val_decoded)]
     if config is not None and not problems:
-        from detlight.training.auto.choices import choose, with_chosen
+        from detlight.training.auto.choices import choose, describe_choices, with_chosen
 
-        config = with_chosen(config, choose(config, train, val, {}))
+        config = with_chosen(config, chosen := choose(config, train, val, {}))
+        if text := describe_choices(chosen):
+            print(text, file=sys.stderr)
     if config is not None and not problems and (rpn := config["model"]["rpn"]) is not None:
         from detlight.reports.anchor_coverage import anchor_coverage
 

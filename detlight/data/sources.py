@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -96,11 +97,18 @@ def validation_source(train: Data) -> str | list[str] | None:
             splits = splits_of(path) if path.exists() and name in (None, "train") else {}
             real = {key: {part._replace(path=part.path.resolve()) for part in parts} for key, parts in splits.items()}
             own, val = real.get("train"), real.get("val")
-            is_usable = own and val and own.isdisjoint(val) and all(part.path.exists() for part in val)
+            if missing := sorted(part.path for part in val or () if not part.path.exists()):
+                _say_once(f"{path}: its val split is not used, since there is no {missing[0]}")
+            is_usable = own and val and own.isdisjoint(val) and not missing
             found.append(f"{path}:val" if is_usable else None)
         else:
             found.append(None)
     return _like(train, [source for source in found if source]) if found and all(found) else None
+
+
+@cache
+def _say_once(text: str) -> None:
+    log.warning(text)
 
 
 def absolute_source(data: Data) -> str | list[str]:

@@ -9,7 +9,7 @@ from detlight.annotations import Annotations, offsets_of
 from detlight.config.files import flatten
 from detlight.metrics.protocols import detection_cap
 
-PROPOSALS_PER_DETECTION = 5
+PROPOSALS_PER_DETECTION, PROPOSALS_PER_OBJECT = 5, 3
 USUAL = {"postprocess.max_detections": 100, "rpn.test_candidates": 1000, "rpn.test_proposals": 1000}
 
 
@@ -26,6 +26,15 @@ def caps_for(*data_sets: Annotations, tile: int | None = None) -> dict[str, int]
     detections = max(detection_cap(_by_tile(each, tile) if tile else each) for each in data_sets)
     proposals = max(USUAL["rpn.test_proposals"], PROPOSALS_PER_DETECTION * detections)
     return {"postprocess.max_detections": detections, "rpn.test_candidates": proposals, "rpn.test_proposals": proposals}
+
+
+def least_caps(*data_sets: Annotations, tile: int | None = None) -> dict[str, int]:
+    """For a detector whose numbers of proposals were fitted to its data: under the usual ones, unless this is dense."""
+    caps = caps_for(*data_sets, tile=tile)
+    if caps["postprocess.max_detections"] > USUAL["postprocess.max_detections"]:
+        return caps
+    most = max(int(np.diff((_by_tile(each, tile) if tile else each).offsets).max(initial=0)) for each in data_sets)
+    return caps | dict.fromkeys(("rpn.test_candidates", "rpn.test_proposals"), PROPOSALS_PER_OBJECT * most)
 
 
 def _by_tile(annotations: Annotations, tile: int) -> Annotations:

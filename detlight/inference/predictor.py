@@ -19,7 +19,7 @@ from detlight.data.pixels import FULL_RANGE, PixelRange
 from detlight.data.selective_search import SelectiveSearch, selective_search
 from detlight.data.settings import ImageSize
 from detlight.errors import UserError
-from detlight.inference.caps import automatic_caps, caps_for
+from detlight.inference.caps import automatic_caps, least_caps
 from detlight.inference.switches import Options, split_switches
 from detlight.inference.tiles import Found, detect_in_tiles
 from detlight.inference.views import Source, detect_in_views, views_of
@@ -68,7 +68,7 @@ class Predictor:
 
     def raise_caps(self, annotations: Annotations) -> None:
         """Allow as many proposals and detections as this data calls for, where the user has set no number."""
-        for key, cap in caps_for(annotations, tile=self.options.tile).items():
+        for key, cap in least_caps(annotations, tile=self.options.tile).items():
             part, _, name = key.partition(".")
             if key in self.automatic_caps:
                 setattr(owner := getattr(self.detector, part), name, max(cap, getattr(owner, name)))

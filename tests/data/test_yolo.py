@@ -170,7 +170,7 @@ def test_a_broken_file_is_named(tmp_path, text, config, message):
         read_labels(tmp_path, text, config)
 
 
-def test_a_missing_split_is_never_replaced_by_another(tmp_path):
+def test_a_missing_split_is_never_replaced_by_another(tmp_path, caplog):
     root = write_tree(tmp_path, ONE | {"data.yaml": f"train: images\nval: valid/images\n{NAMES}"})
     assert validation_source(root) is None
     with pytest.raises(UserError, match=r"data\.yaml: there is no .*valid/images"):
@@ -182,6 +182,7 @@ def test_a_missing_split_is_never_replaced_by_another(tmp_path):
     write_tree(root, {"list.txt": "images/a.jpg\nimages/gone.jpg"})
     with pytest.raises(UserError, match=r"'images/gone\.jpg'.*1 of 2 images are missing"):
         read_data(root / "list.txt", need_images=False)
+    assert caplog.text.count("its val split is not used") == 1
 
 
 def test_a_path_that_could_mean_two_folders_is_refused(tmp_path):

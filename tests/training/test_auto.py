@@ -8,7 +8,8 @@ import pytest
 import torch
 from torchvision.ops import box_iou
 
-from detlight import check
+import detlight
+from detlight import check, evaluate
 from detlight import fit as command
 from detlight.config.files import flatten, read_layers, read_yaml
 from detlight.data.recipes import without_foreign_validation
@@ -41,6 +42,13 @@ def test_one_command_holds_out_chooses_stores_and_resumes(tmp_path, monkeypatch,
     train, val = (set(read_data(stored["data"][part]).files) for part in ("train", "val"))
     assert (len(train | val), len(train & val), results(tmp_path / "run")["images"]) == (20, 0, len(val))
     assert len(val) in (4, 5)  # a fifth, with every class
+    capsys.readouterr()
+    evaluate.main(["--checkpoint", str(tmp_path / "run/checkpoints/last.ckpt"), "--json"])
+    found, own = json.loads(capsys.readouterr().out), results(tmp_path / "run")
+    assert (found["detections"], found["AP50"]) == (own["detections"], pytest.approx(own["AP50"]))
+    predictor = detlight.load(tmp_path / "run/checkpoints/last.ckpt")
+    predictor.raise_caps(read_data(str(labels)))
+    assert predictor.detector.rpn.test_proposals == stored["model"]["rpn"]["test_proposals"] < 1000
     assert check.main([str(labels), "--config", "configs/auto.yaml", "--out", str(tmp_path / "check")]) == 0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from detlight.annotations import Annotations
 from detlight.config.files import Config
 from detlight.config.schema import AUTO
-from detlight.inference.caps import USUAL, caps_for
+from detlight.inference.caps import caps_for, least_caps
 from detlight.structures import SIZE_MULTIPLE, round_up
 from detlight.training.auto.anchors import fit_anchor_sizes, fit_aspect_ratios
 from detlight.training.auto.machine import Machine
@@ -76,6 +76,8 @@ class Rules:
     def short_side(self) -> int:
         """Large enough for the small objects. Images are enlarged only for their sake."""
         least, most = GPU_SIDES if self.machine.has_gpu else CPU_SIDES
+        if self.settings.get(CANVAS) and np.quantile(self.shapes.max(axis=1) / self.image_sizes[:, 0], 0.99) < 1 / 3:
+            most = GPU_SIDES[1]  # training on crops costs the same at any size
         small = np.quantile(np.sqrt(self.shapes.prod(axis=1)) / self.image_sizes[:, 0], 0.1)
         own = float(np.median(self.image_sizes[:, 0]))
         return _in_steps(min(max(min(least, own), SMALL_OBJECT / small), most, 2 * own))
@@ -107,8 +109,9 @@ class Rules:
 
     def test_proposals(self, key: str, per_object: int, least: int) -> int:
         """COCO's usual number, unless the number for training is chosen from the data too."""
-        usual = self.cap(key)
-        return self.proposals(per_object, least) if self.fits_proposals and usual == USUAL[key] else usual
+        if not self.fits_proposals:
+            return self.cap(key)
+        return max(self.proposals(per_object, least), least_caps(self.train, *filter(None, [self.val]))[key])
 
     def batch_size(self) -> int:
         """Small data sets learn more from many small steps."""
