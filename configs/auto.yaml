@@ -10,6 +10,7 @@ data:
   batch_size: auto
   size: auto
   augmentation:
+    vertical_flip: auto
     scale_jitter: {range: [0.7, 1.4], canvas: auto}
     color_jitter: {}
     plain_share: auto
@@ -19,4 +20,4 @@ model:
   rpn: {anchor_sizes: auto, aspect_ratios: auto, train_candidates: auto, train_proposals: auto, samples: 128}
   head: {hidden: [256, 256], samples: auto, positive_fraction: 0.5, canonical_side: auto, box_loss: KLLoss, class_agnostic: true}
   postprocess: {score_threshold: 0.01, voting: true, nms: gaussian}
-  optimization: {optimizer: adamw, lr: 1e-3, backbone_lr_factor: 0.3, weight_decay: 0.05, warmup_steps: 50, schedule: cosine}
+  optimization: {optimizer: adamw, lr: 1e-3, backbone_lr_factor: 0.3, weight_decay: 0.05, warmup_steps: 50, schedule: cosine, ema_decay: 0.99}

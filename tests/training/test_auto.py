@@ -25,6 +25,7 @@ OFFLINE = ["--model.backbone.pretrained=false", "--wandb.mode=disabled", "--trai
 
 def chosen_for(monkeypatch, annotations, machine=LAPTOP, **given):
     monkeypatch.setattr(choices, "this_machine", lambda _: machine)
+    given = {"data.augmentation.vertical_flip": 0} | given  # its rule reads the images
     return choices.choose(resolved(["configs/auto.yaml", given], check_paths=False), annotations, None, {})
 
 
@@ -81,6 +82,15 @@ def test_choices_follow_the_machine_and_the_keys_that_are_given(monkeypatch):
         [2 * each for each in small["model.rpn.anchor_sizes"][0]], abs=1
     )
     assert large["trainer.max_epochs"] < small["trainer.max_epochs"]
+
+
+@pytest.mark.parametrize(
+    ("source", "images", "flips"),
+    [("bccd/ImageSets/Main/val.txt", 87, 0.5), ("bccd/ImageSets/Main/val.txt", 20, 0), ("chess/valid", 58, 0)],
+)
+def test_only_photos_that_surely_have_no_up_are_flipped_vertically(monkeypatch, real_data, source, images, flips):
+    photos, key = read_data(str(real_data / source)).first_images(images), "data.augmentation.vertical_flip"
+    assert chosen_for(monkeypatch, photos, **{key: "auto"})[key] == flips
 
 
 def test_a_cpu_trains_longer_on_crops_around_small_objects(monkeypatch):

@@ -14,6 +14,7 @@ from detlight.inference.caps import caps_for, least_caps
 from detlight.structures import SIZE_MULTIPLE, round_up
 from detlight.training.auto.anchors import fit_anchor_sizes, fit_aspect_ratios
 from detlight.training.auto.machine import Machine
+from detlight.training.auto.upright import may_be_upright
 
 CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in1k"
 SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
@@ -139,6 +140,7 @@ def _in_steps(side: float) -> int:
 RULES: dict[str, Callable[[Rules], Any]] = {
     "data.size.short_side": Rules.short_side,
     "data.size.long_side": Rules.long_side,
+    "data.augmentation.vertical_flip": lambda rules: 0.0 if may_be_upright(rules.train) else 0.5,
     CANVAS: Rules.canvas,
     "data.augmentation.plain_share": lambda rules: (
         0.0 if rules.crop else 0.15
