@@ -16,7 +16,7 @@ data:
     plain_share: auto
 
 model:
-  backbone: {name: auto, strides: auto, fpn_channels: auto}
+  backbone: {name: auto, strides: auto, frozen_stride: auto, fpn_channels: auto}
   rpn: {anchor_sizes: auto, aspect_ratios: auto, train_candidates: auto, train_proposals: auto, samples: 128}
   head: {hidden: [256, 256], samples: auto, positive_fraction: 0.5, canonical_side: auto, box_loss: KLLoss, class_agnostic: true}
   postprocess: {score_threshold: 0.01, voting: true, nms: gaussian}

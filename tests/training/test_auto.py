@@ -74,6 +74,8 @@ def test_choices_follow_the_machine_and_the_keys_that_are_given(monkeypatch):
     chosen = [chosen_for(monkeypatch, scenes, machine) for machine in machines]
     assert [each["trainer.precision"] for each in chosen] == ["32-true", "bf16-mixed", "16-mixed", "bf16-mixed"]
     assert chosen[0]["model.backbone.name"] != chosen[1]["model.backbone.name"]
+    untrained = chosen_for(monkeypatch, scenes, **{"model.backbone.pretrained": False})
+    assert [each["model.backbone.frozen_stride"] for each in (*chosen[:2], untrained)] == [8, None, None]
     small, large = (
         chosen_for(monkeypatch, scenes, **{"data.size.short_side": side, "model.backbone.strides": [16]})
         for side in (256, 512)
@@ -97,7 +99,7 @@ def test_a_cpu_trains_longer_on_crops_around_small_objects(monkeypatch):
     large = read_data("scenes:count=300,seed=0,size=640")
     small, canvas = replace(large, boxes=large.boxes / 8), "data.augmentation.scale_jitter.canvas"
     cropped, whole = chosen_for(monkeypatch, small), chosen_for(monkeypatch, small, **{canvas: None})
-    assert (cropped[canvas], cropped["data.augmentation.plain_share"]) == ([320, 320], 0)
+    assert (cropped[canvas], cropped["data.augmentation.plain_share"]) == ([256, 256], 0)
     assert cropped["trainer.max_epochs"] > 2 * whole["trainer.max_epochs"]
     assert chosen_for(monkeypatch, large)[canvas] is chosen_for(monkeypatch, small, SERVER)[canvas] is None
     assert canvas not in chosen_for(monkeypatch, small, **{"data.augmentation": None})

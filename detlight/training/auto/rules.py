@@ -19,10 +19,10 @@ from detlight.training.auto.upright import may_be_upright
 CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in1k"
 SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
 CPU_SIDES, GPU_SIDES = (320, 576), (640, 1024)  # the least and the most for an image's shorter side
-LEAST_CROP = 320  # pixels along a side
+LEAST_CROP = 256  # pixels along a side
 CANVAS = "data.augmentation.scale_jitter.canvas"
 # Seconds of one core for a training image, measured with AVX2: for each of its pixels, and for each of its RoIs.
-PIXEL_SECONDS, ROI_SECONDS = 1.05e-6, 1.7e-4
+PIXEL_SECONDS, ROI_SECONDS = 0.85e-6, 3.2e-4
 
 
 class Rules:
@@ -88,15 +88,21 @@ class Rules:
         return _in_steps(self["data.size.short_side"] * min(stretch, 4))
 
     def canvas(self) -> list[int] | None:
-        """A CPU learns more in its time from crops around small objects than from whole images."""
+        """A CPU learns more in its time from crops around small, sparse objects than from whole images."""
         side = max(LEAST_CROP, _in_steps(np.quantile(self.shapes.max(axis=1) * self.scales, 0.99)))
-        pays = side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
+        is_sparse = np.square(self.sides).sum() < len(self.train) * self.pixels / 4
+        pays = is_sparse and side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
         return [side, side] if pays and not self.machine.has_gpu else None
 
     def strides(self) -> list[int]:
         """An object should span two cells of the finest map. The deepest one knows best what an object is."""
         needs_finest = self.machine.has_gpu or np.quantile(self.sides, 0.25) < 14
         return [8, 16, 32] if not needs_finest else [4, 8, 16, 32]
+
+    def frozen_stride(self) -> int | None:
+        """On a CPU, one more frozen stage saves a sixth of the time, which is better spent on more epochs."""
+        is_usual = self["model.backbone.name"] == CPU_BACKBONE and self["model.backbone.pretrained"]
+        return 8 if is_usual and not self.machine.has_gpu else None
 
     def canonical_side(self) -> int:
         """RoIs are read from the map on which they span about as many cells as the head pools."""
@@ -119,12 +125,12 @@ class Rules:
         return int(np.clip(2 ** round(math.log2(math.sqrt(len(self.train)) / 6)), 2, 16))
 
     def epochs(self) -> int:
-        """On a CPU, what about five minutes of two cores allow for 200 images, and more for more images or cores."""
+        """On a CPU, what about six minutes of two cores allow for 200 images, and more for more images or cores."""
         images = len(self.train)
         most = max(12, round(100 * (200 / max(images, 200)) ** 0.4))
         if self.machine.has_gpu:
             return most
-        core_seconds = 600 * min(max(images, 200) / 200, 3 * (images / 600) ** 0.5) * math.sqrt(self.machine.cores / 2)
+        core_seconds = 520 * min(max(images, 200) / 200, 3 * (images / 600) ** 0.5) * math.sqrt(self.machine.cores / 2)
         pixels = math.prod(self.crop) if self.crop else self.pixels
         seconds = PIXEL_SECONDS * pixels + ROI_SECONDS * self["model.head.samples"]
         return int(np.clip(core_seconds / (seconds * images), 3, most))
@@ -150,6 +156,7 @@ RULES: dict[str, Callable[[Rules], Any]] = {
     "trainer.precision": Rules.precision,
     "model.backbone.name": lambda rules: GPU_BACKBONE if rules.machine.has_gpu else CPU_BACKBONE,
     "model.backbone.strides": Rules.strides,
+    "model.backbone.frozen_stride": Rules.frozen_stride,
     "model.backbone.fpn_channels": lambda rules: 256 if rules.machine.has_gpu else 64,
     "model.rpn.anchor_sizes": lambda rules: fit_anchor_sizes(rules.sides, rules["model.backbone.strides"]),
     "model.rpn.aspect_ratios": lambda rules: fit_aspect_ratios(rules.shapes[:, 1] / rules.shapes[:, 0]),
