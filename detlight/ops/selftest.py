@@ -10,9 +10,11 @@ from torch import Tensor
 from detlight import ops
 from detlight.errors import UserError
 from detlight.native import REBUILD
+from detlight.ops.convolution.cudnn import finish_
 
 Checks = dict[str, Callable[[], tuple[object, object]]]  # each gives what an op computed, and what it should have
 CHANNELS = 344  # reaches every width of vector loop, and the remainder after them
+TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
 def check_ops(device: torch.device | str) -> None:
@@ -78,8 +80,16 @@ def _twins(device: torch.device) -> Checks:
         def pyramid(fine: Tensor) -> Tensor:
             return op([fine, fine.detach()[..., ::2, ::2]], rois, levels, [1 / 8, 1 / 16], 7)
 
-        types = (torch.float32, torch.float16, torch.bfloat16)
-        return [_with_gradient(pyramid, features.to(dtype)) for dtype in types]
+        return [_with_gradient(pyramid, features.to(dtype)) for dtype in TYPES]
+
+    def finished(maps: Tensor, bias: Tensor) -> list[Tensor]:
+        results = [maps.to(dtype, memory_format=torch.channels_last, copy=True) for dtype in TYPES]
+        for each in results:
+            if maps.is_cuda:
+                finish_(each, bias, each.clone(), True)
+            else:  # the CPU has no such kernel
+                each.copy_((2 * each.float() + bias[:, None, None]).relu())
+        return results
 
     def twins(op: Callable[..., object], *tensors: Tensor) -> Callable[[], tuple[object, object]]:
         return lambda: (op(*(tensor.to(device) for tensor in tensors)), op(*tensors))
@@ -91,4 +101,5 @@ def _twins(device: torch.device) -> Checks:
         "matching": twins(ops.match_boxes, boxes, targets, kinds, ~kinds),
         "RoIAlign": twins(partial(pooled, ops.pyramid_roi_align), features, rois, levels),
         "RoIPool": twins(partial(pooled, ops.pyramid_roi_pool), features, rois, levels),
+        "bias and ReLU": twins(finished, features, -random(CHANNELS)),
     }
