@@ -1,28 +1,17 @@
-"""The backbone's own short cuts: all its norms' scales in one go, and training passes that a GPU replays."""
+"""The backbone's own short cut: all its norms' scales in one go."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from detlight.models.backbone import Backbone
 from detlight.models.fast.layers import Fold, scale_and_shift
-from detlight.models.fast.replay import Replayer, can_replay
-
-_REPLAYERS: WeakKeyDictionary[Backbone, Replayer] = WeakKeyDictionary()  # a module must stay fit to copy and pickle
 
 
 class FastBackbone(Backbone):
     short_cut_of = Backbone
     folds: list[Fold]
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        if torch.compiler.is_compiling() or not can_replay(images):
-            return super().forward(images)
-        if self not in _REPLAYERS or not _REPLAYERS[self].snapshot.holds():
-            _REPLAYERS[self] = Replayer(self)
-        return _REPLAYERS[self](self, super().forward, images)
 
     def body_maps(self, images: Tensor) -> list[Tensor]:
         """The scales are not kept between passes, so they cannot be out of date."""
