@@ -17,7 +17,7 @@ from detlight.training.auto.machine import Machine
 from detlight.training.auto.upright import may_be_upright
 
 CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in1k"
-SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
+SMALL_OBJECT, SMALL_IN_CROPS = 24, 32  # pixels that nine objects in ten should have along a side, after resizing
 CPU_SIDES, GPU_SIDES = (320, 576), (640, 1024)  # the least and the most for an image's shorter side
 LEAST_CROP = 256  # pixels along a side
 CANVAS = "data.augmentation.scale_jitter.canvas"
@@ -60,6 +60,12 @@ class Rules:
         """[N] the square root of each object's area, as the detector sees it."""
         return np.sqrt(self.shapes.prod(axis=1)) * self.scales
 
+    @cached_property
+    def suits_crops(self) -> bool:
+        """A CPU learns more in its time from crops around sparse objects than from whole images."""
+        covered = (self.shapes.prod(axis=1) / self.image_sizes.prod(axis=1)).sum() / len(self.train)
+        return covered < 1 / 4 and not self.machine.has_gpu
+
     @property
     def pixels(self) -> int:
         return self["data.size.short_side"] * self["data.size.long_side"]
@@ -77,22 +83,23 @@ class Rules:
     def short_side(self) -> int:
         """Large enough for the small objects. Images are enlarged only for their sake."""
         least, most = GPU_SIDES if self.machine.has_gpu else CPU_SIDES
-        if self.settings.get(CANVAS) and np.quantile(self.shapes.max(axis=1) / self.image_sizes[:, 0], 0.99) < 1 / 3:
-            most = GPU_SIDES[1]  # training on crops costs the same at any size
         small = np.quantile(np.sqrt(self.shapes.prod(axis=1)) / self.image_sizes[:, 0], 0.1)
         own = float(np.median(self.image_sizes[:, 0]))
-        return _in_steps(min(max(min(least, own), SMALL_OBJECT / small), most, 2 * own))
+        large = np.quantile(self.shapes.max(axis=1) / self.image_sizes[:, 0], 0.99)
+        wanted = max(min(least, own), SMALL_OBJECT / small)
+        if self.settings.get(CANVAS) and self.suits_crops and large < 1 / 3:  # they cost the same at any size
+            wanted, most = max(wanted, min(SMALL_IN_CROPS / small, LEAST_CROP / 2 / large)), GPU_SIDES[1]
+        return _in_steps(min(wanted, most, 2 * own))
 
     def long_side(self) -> int:
         stretch = np.quantile(self.image_sizes[:, 1] / self.image_sizes[:, 0], 0.75)
         return _in_steps(self["data.size.short_side"] * min(stretch, 4))
 
     def canvas(self) -> list[int] | None:
-        """A CPU learns more in its time from crops around small, sparse objects than from whole images."""
+        """Large enough for the large objects, if that is still much less than an image."""
         side = max(LEAST_CROP, _in_steps(np.quantile(self.shapes.max(axis=1) * self.scales, 0.99)))
-        is_sparse = np.square(self.sides).sum() < len(self.train) * self.pixels / 4
-        pays = is_sparse and side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
-        return [side, side] if pays and not self.machine.has_gpu else None
+        pays = self.suits_crops and side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
+        return [side, side] if pays else None
 
     def strides(self) -> list[int]:
         """An object should span two cells of the finest map. The deepest one knows best what an object is."""
