@@ -17,7 +17,7 @@ from detlight.training.auto.machine import Machine
 from detlight.training.auto.upright import may_be_upright
 
 CPU_BACKBONE, GPU_BACKBONE = "convnext_atto.d2_in1k", "convnext_tiny.in12k_ft_in1k"
-SMALL_OBJECT, SMALL_IN_CROPS = 24, 32  # pixels that nine objects in ten should have along a side, after resizing
+SMALL_OBJECT = 24  # pixels that nine objects in ten should have along a side, after resizing
 CPU_SIDES, GPU_SIDES = (320, 576), (640, 1024)  # the least and the most for an image's shorter side
 LEAST_CROP = 256  # pixels along a side
 CANVAS = "data.augmentation.scale_jitter.canvas"
@@ -86,10 +86,9 @@ class Rules:
         small = np.quantile(np.sqrt(self.shapes.prod(axis=1)) / self.image_sizes[:, 0], 0.1)
         own = float(np.median(self.image_sizes[:, 0]))
         large = np.quantile(self.shapes.max(axis=1) / self.image_sizes[:, 0], 0.99)
-        wanted = max(min(least, own), SMALL_OBJECT / small)
-        if self.settings.get(CANVAS) and self.suits_crops and large < 1 / 3:  # they cost the same at any size
-            wanted, most = max(wanted, min(SMALL_IN_CROPS / small, LEAST_CROP / 2 / large)), GPU_SIDES[1]
-        return _in_steps(min(wanted, most, 2 * own))
+        if self.settings.get(CANVAS) and self.suits_crops and large < 1 / 3:
+            most = GPU_SIDES[1]  # crops cost the same at any size
+        return _in_steps(min(max(min(least, own), SMALL_OBJECT / small), most, 2 * own))
 
     def long_side(self) -> int:
         stretch = np.quantile(self.image_sizes[:, 1] / self.image_sizes[:, 0], 0.75)
