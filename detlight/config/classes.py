@@ -117,7 +117,8 @@ def find_class(name: Any, base: type, key: str, trusted: bool = True) -> type:
 
 def stock_classes(base: type) -> dict[str, type]:
     """Those that a config can name without their module."""
-    return {kind.__name__: kind for kind in _subclasses(base) if _is_stock(kind, base)}
+    kinds = (kind for kind in _subclasses(base) if "short_cut_of" not in vars(kind))  # `model.fast` applies those
+    return {kind.__name__: kind for kind in kinds if _is_stock(kind, base)}
 
 
 class UntrustedClass(UserError):
