@@ -32,7 +32,8 @@ class Rules:
         self, settings: Config, train: Annotations, val: Annotations | None, machine: Machine, open_keys: list[str]
     ) -> None:
         self.fits_proposals = "model.rpn.train_proposals" in open_keys
-        self.settings, self.train, self.val, self.machine = dict(settings), train, val, machine
+        self.settings, self.train, self.machine = dict(settings), train, machine
+        self.data_sets = [train, *filter(None, [val])]
 
     def __getitem__(self, key: str) -> Any:
         if self.settings[key] == AUTO:
@@ -100,6 +101,10 @@ class Rules:
         pays = self.suits_crops and side <= self["data.size.short_side"] and side**2 <= self.pixels / 2
         return [side, side] if pays else None
 
+    def plain_share(self) -> float:
+        """After crops, whole images cost more and gain nothing."""
+        return 0.0 if self.crop else 0.15
+
     def strides(self) -> list[int]:
         """An object should span two cells of the finest map. The deepest one knows best what an object is."""
         needs_finest = self.machine.has_gpu or np.quantile(self.sides, 0.25) < 14
@@ -118,13 +123,13 @@ class Rules:
         return max(least * (4 if self.machine.has_gpu else 1), round_up(per_object * self.crowd, 50))
 
     def cap(self, key: str) -> int:
-        return caps_for(self.train, *filter(None, [self.val]))[key]
+        return caps_for(*self.data_sets)[key]
 
     def test_proposals(self, key: str, per_object: int, least: int) -> int:
         """COCO's usual number, unless the number for training is chosen from the data too."""
         if not self.fits_proposals:
             return self.cap(key)
-        return max(self.proposals(per_object, least), least_caps(self.train, *filter(None, [self.val]))[key])
+        return max(self.proposals(per_object, least), least_caps(*self.data_sets)[key])
 
     def batch_size(self) -> int:
         """Small data sets learn more from many small steps."""
@@ -154,9 +159,7 @@ RULES: dict[str, Callable[[Rules], Any]] = {
     "data.size.long_side": Rules.long_side,
     "data.augmentation.vertical_flip": lambda rules: 0.0 if may_be_upright(rules.train) else 0.5,
     CANVAS: Rules.canvas,
-    "data.augmentation.plain_share": lambda rules: (
-        0.0 if rules.crop else 0.15
-    ),  # whole images cost more, and gain nothing
+    "data.augmentation.plain_share": Rules.plain_share,
     "data.batch_size": Rules.batch_size,
     "trainer.max_epochs": Rules.epochs,
     "trainer.precision": Rules.precision,
