@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <utility>
 
 #include "cpu/packing.h"
 
@@ -12,24 +13,24 @@ namespace detlight {
 namespace {
 
 using V = Vec<float>;
-constexpr int kDepth = 256, kRows = 96, kColumns = 256;  // a block of each factor fits the second-level cache
-constexpr int kPanelRows = 6 * kRows;                    // which share one packed block of the right factor
-constexpr int kPitch = 256 + 16;                         // not a power of two, which would crowd a few cache sets
-constexpr int kDenseRows = kVectorBytes == 64 ? 12 : 6;  // a dense tile is so many rows of one strip
+constexpr int kDepth = 256, kRows = 96, kColumns = 512;          // the blocks about fill a second-level cache
+constexpr int kPanelRows = 12 * kRows;                           // which share one packed block of the right factor
+constexpr int kLeftPitch = kDepth + 16, kPitch = kColumns + 16;  // powers of two would crowd a few cache sets
+constexpr int kDenseRows = kVectorBytes == 64 ? 12 : 6;          // a dense tile is so many rows of one strip
 constexpr int kSparseVectors = 8, kSparseColumns = kSparseVectors * kWide;  // a sparse tile is one row
 constexpr int kMask = 64;  // steps of depth in one mask, whose part of the right factor fits the first-level cache
 // The sparse tile loads a vector for each multiplication, which wide vectors can least afford.
 constexpr float kDensest = kVectorBytes == 64 ? 0.3 : 0.75;
 
-using Left = Packed<kPitch, kStrip>;
+using Left = Packed<kLeftPitch, kStrip>;
 using Right = Packed<kStrip, kDepth * kStrip>;
 
 struct Room {
-  alignas(64) float left[kRows * kPitch];
+  alignas(64) float left[kRows * kLeftPitch];
   alignas(64) float right[kDepth * kColumns];
   alignas(64) float sums[kPanelRows * kPitch];
   alignas(64) V sparse_sums[kRows][kSparseVectors];
-  uint64_t nonzero[kRows][kDepth / kMask];
+  uint64_t nonzero[kDepth / kMask][kRows + 1];
   Prefetcher next_step;
 };
 
@@ -58,7 +59,7 @@ template <bool Paired, int Vectors>
 #pragma GCC unroll 24
     for (int i = 0; i < kDenseRows * Vectors; ++i) {
       const int row = i / Vectors, vector = i % Vectors;
-      multiply_add<Paired>(sums[row][vector], broadcast(left + row * kPitch), load<V>(right + vector * kWide));
+      multiply_add<Paired>(sums[row][vector], broadcast(left + row * kLeftPitch), load<V>(right + vector * kWide));
     }
   }
 #pragma GCC unroll 24
@@ -72,6 +73,8 @@ template <bool Paired, int Vectors>
 template <bool Paired>
 [[gnu::noinline]] void multiply_sparse(Room& room, const float* right, int rows, int depth, float* totals, bool adds) {
   for (int start = 0; start < depth; start += kMask, right += kMask * kStrip) {
+    const uint64_t* masks = room.nonzero[start / kMask];
+    uint64_t next_bits = masks[0];  // read a row ahead, since the end of each row's loop is mispredicted
     for (int row = 0; row < rows; ++row) {
       const float* left = Left{room.left}.at(row, start);
       const bool is_last = start + kMask >= depth;
@@ -79,7 +82,7 @@ template <bool Paired>
       V sums[kSparseVectors];
 #pragma GCC unroll 8
       for (int i = 0; i < kSparseVectors; ++i) sums[i] = start ? room.sparse_sums[row][i] : V{};
-      for (uint64_t bits = room.nonzero[row][start / kMask]; bits; bits &= bits - 1) {
+      for (uint64_t bits = std::exchange(next_bits, masks[row + 1]); bits; bits &= bits - 1) {
         const size_t k = __builtin_ctzll(bits);
         const float* factors = right + k * kStrip;
 #pragma GCC unroll 8
@@ -106,7 +109,7 @@ bool find_nonzero(Room& room, int rows, int depth) {
       for (int k = 0; k < kMask; k += kWide) {
         bits |= uint64_t(nonzero_lanes(load<Words>(Left{room.left}.at(row, start) + k))) << k;
       }
-      room.nonzero[row][start / kMask] = bits &= ~uint64_t(0) >> std::max(0, start + kMask - depth);
+      room.nonzero[start / kMask][row] = bits &= ~uint64_t(0) >> std::max(0, start + kMask - depth);
       count += __builtin_popcountll(bits);
     }
     if (row == 7 && count > (1 + kDensest) / 2 * 8 * depth) return false;  // the other rows will be much the same

@@ -132,7 +132,7 @@ struct Packed {
     constexpr int kDown = Pairs == Pairing::kAcross ? 2 : 1, kAcross = Pairs == Pairing::kAlong ? 2 : 1;
     static constexpr Stored kZeros[kAcross * kWide] = {};
     for (int y = 0; y * kDown < block.lines; y += kWide) {
-      const Stored* lines[kDown * kWide];
+      const Stored* lines[kDown * kWide] = {};
       for (int x = 0, known = -1; x * kAcross < block.length; x += kWide) {
         const auto [tap, channel] = block.locate(x * kAcross);
         for (int i = 0; tap != known && i < kDown * kWide; ++i) {

@@ -28,9 +28,9 @@ def whole_numbers(*shape, layout="dense"):
 @settings(max_examples=80, derandomize=True, deadline=None)
 @given(
     st.integers(0, 3),
-    SIZES | st.just(1100),
+    SIZES | st.just(1300),
     SIZES,
-    SIZES,
+    SIZES | st.just(600),
     *[st.sampled_from(["dense", "transposed", "strided", "sparse"])] * 2,
 )
 def test_equals_torch_for_any_shape_and_layout(batch, rows, depth, columns, left_layout, right_layout):
