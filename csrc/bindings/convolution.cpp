@@ -71,10 +71,17 @@ Matrices as_matrices(const Tensor& values, const Optional& windows, int64_t batc
   return matrices;
 }
 
-winograd::Patches as_patches(const Tensor& cells, int64_t side, const Tensor& tiles, const Tensor& planes) {
+int as_tile(int64_t tile) {
+  STD_TORCH_CHECK(tile == 4 || tile == 6, "expected tiles of side 4 or 6");
+  return tile;
+}
+
+int64_t plane_count(int64_t tile) { return winograd::points(as_tile(tile)) * winograd::points(tile); }
+
+winograd::Patches as_patches(const Tensor& cells, int tile, int side, const Tensor& tiles, const Tensor& planes) {
   const Maps maps = as_maps(cells);
-  checked(planes, {winograd::kPoints * winograd::kPoints, tiles.numel(), maps.channels}, planes.scalar_type());
-  return {maps, int(side), indices(tiles, 0, winograd::tile_count(maps)), tiles.numel(), as_values(planes)};
+  checked(planes, {plane_count(tile), tiles.numel(), maps.channels}, planes.scalar_type());
+  return {maps, tile, side, indices(tiles, 0, winograd::Grid(maps, tile).count), tiles.numel(), as_values(planes)};
 }
 
 Tensor allocate_op(Tensor like, std::vector<int64_t> shape, bool channels_last) {
@@ -92,21 +99,20 @@ void matmul_op(Tensor result, Tensor left, Tensor right, Optional scale, Optiona
              as_epilogue(result, scale, bias, addend, relu)});
 }
 
-Tensor spread_op(Tensor maps, int64_t side, Tensor tiles, ScalarType type) {
-  const Tensor planes =
-      allocate(maps, {winograd::kPoints * winograd::kPoints, tiles.numel(), as_maps(maps).channels}, type);
-  spread(as_patches(maps, side, tiles, planes));
+Tensor spread_op(Tensor maps, int64_t tile, int64_t side, Tensor tiles, ScalarType type) {
+  const Tensor planes = allocate(maps, {plane_count(tile), tiles.numel(), as_maps(maps).channels}, type);
+  spread(as_patches(maps, tile, side, tiles, planes));
   return planes;
 }
 
-void collect_op(Tensor maps, int64_t side, Tensor tiles, Tensor planes, Optional scale, Optional bias, Optional addend,
-                bool relu) {
-  collect(as_patches(maps, side, tiles, planes), as_epilogue(maps, scale, bias, addend, relu));
+void collect_op(Tensor maps, int64_t tile, int64_t side, Tensor tiles, Tensor planes, Optional scale, Optional bias,
+                Optional addend, bool relu) {
+  collect(as_patches(maps, tile, side, tiles, planes), as_epilogue(maps, scale, bias, addend, relu));
 }
 
-Tensor nonzero_tiles_op(Tensor maps) {
-  const Tensor nonzero = allocate(maps, {winograd::tile_count(as_maps(maps))}, ScalarType::Bool);
-  winograd::find_nonzero_tiles(as_maps(maps), output<bool>(nonzero));
+Tensor nonzero_tiles_op(Tensor maps, int64_t tile) {
+  const Tensor nonzero = allocate(maps, {winograd::Grid(as_maps(maps), as_tile(tile)).count}, ScalarType::Bool);
+  winograd::find_nonzero_tiles(as_maps(maps), tile, output<bool>(nonzero));
   return nonzero;
 }
 

@@ -11,47 +11,55 @@
 namespace detlight::winograd {
 namespace {
 
-// Interpolating at 0, +-a, +-b and infinity; these round less than the customary 1 and 2.
-constexpr double a = 0.625, b = 1.5, aa = a * a, bb = b * b;
-constexpr double n0 = 1 / (aa * bb), na = 1 / (2 * aa * (aa - bb)), nb = 1 / (2 * bb * (bb - aa));
+// Toom and Cook's matrix for patches of this side. It interpolates at 0, at pairs of opposite points and at infinity.
+template <int Tile, int Side>
+struct Matrix {
+  static constexpr int kPoints = points(Tile), kFinite = kPoints - 1;
+  double at[kPoints][Side] = {};
 
-template <int Side>
-struct Matrix;
+  // These round least. For tiles of 4, the customary 1 and 2 would double the error.
+  static constexpr double point(int i) {
+    constexpr double kOfFour[] = {0, 0.625, 1.5}, kOfSix[] = {0, 0.5, 1, 2};
+    return (Tile == 4 ? kOfFour : kOfSix)[(i + 1) / 2] * (i % 2 ? 1 : -1);
+  }
 
-// clang-format off
-template <> struct Matrix<6> { static constexpr double at[6][6] = {
-    {aa * bb, 0,       -aa - bb, 0,        1, 0},
-    {0,       -a * bb, -bb,      a,        1, 0},
-    {0,       a * bb,  -bb,      -a,       1, 0},
-    {0,       -b * aa, -aa,      b,        1, 0},
-    {0,       b * aa,  -aa,      -b,       1, 0},
-    {0,       aa * bb, 0,        -aa - bb, 0, 1}}; };
-template <> struct Matrix<4> { static constexpr double at[6][4] = {
-    {1, 0, 0, 0}, {1, a, aa, a * aa}, {1, -a, aa, -a * aa}, {1, b, bb, b * bb}, {1, -b, bb, -b * bb}, {0, 0, 0, 1}}; };
-template <> struct Matrix<3> { static constexpr double at[6][3] = {
-    {n0, 0, 0}, {na, na * a, na * aa}, {na, -na * a, na * aa}, {nb, nb * b, nb * bb}, {nb, -nb * b, nb * bb}, {0, 0, 1}}; };
-// clang-format on
+  constexpr Matrix() {
+    for (int i = 0; i < kPoints; ++i) {
+      double* row = at[i];
+      row[Side < kPoints && i == kFinite ? Side - 1 : 0] = 1;
+      if constexpr (Side == kPoints) {  // the polynomial whose roots are the other points
+        for (int root = 0; root < kFinite; ++root) {
+          for (int j = Side - 1; root != i && j >= 0; --j) row[j] = (j ? row[j - 1] : 0) - point(root) * row[j];
+        }
+      } else if (i < kFinite) {  // the point's powers; a filter's are divided by that polynomial's value there
+        for (int root = 0; Side == kFilter && root < kFinite; ++root) row[0] /= root == i ? 1 : point(i) - point(root);
+        for (int j = 1; j < Side; ++j) row[j] = row[j - 1] * point(i);
+      }
+    }
+  }
+};
 
 constexpr int kTilesPerTask = 8;
 
 // Multiplies a short vector of cells by the matrix or its transpose, channel by channel. `source(i)` locates a cell,
 // and `put(o, channel, values)` takes the results.
-template <int Side, bool Transposed, class Source, class Put>
+template <int Tile, int Side, bool Transposed, class Source, class Put>
 void multiply(int channels, const Source& source, const Put put) {
-  constexpr int kInputs = Transposed ? kPoints : Side, kOutputs = Transposed ? Side : kPoints;
+  static constexpr Matrix<Tile, Side> kMatrix;
+  constexpr int kInputs = Transposed ? points(Tile) : Side, kOutputs = Transposed ? Side : points(Tile);
   std::array<decltype(source(0)), kInputs> from;
   for (int i = 0; i < kInputs; ++i) from[i] = source(i);
   sweep_channels<float, 1>(channels, [&](int c, auto block) {
     using V = Vec<float, block.lanes>;
     V values[kInputs];
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int i = 0; i < kInputs; ++i) values[i] = read<block.lanes>(from[i] + c);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int o = 0; o < kOutputs; ++o) {
       V sum = -V{};  // adding to minus zero is free
-#pragma GCC unroll 6
+#pragma GCC unroll 8
       for (int i = 0; i < kInputs; ++i) {
-        const float factor = Transposed ? Matrix<Side>::at[i][o] : Matrix<Side>::at[o][i];
+        const float factor = Transposed ? kMatrix.at[i][o] : kMatrix.at[o][i];
         if (factor != 0) sum += factor * values[i];
       }
       put(o, c, sum);
@@ -65,35 +73,39 @@ auto into(Stored* first, int64_t stride) {
 }
 
 // One thread's view of a patch, with room for the half-transformed values.
-template <int Side, class Stored>
+template <int Tile, int Side, class Stored>
 class Patch {
+  static constexpr int kPoints = points(Tile);
+
  public:
   Patch(const Patches& patches, Stored* cells)
       : patches_(patches),
         maps_(patches.maps),
+        grid_(maps_, Tile),
         cells_(cells),
         pitch_(maps_.channels + 16),
         room_(kPoints * Side * pitch_ + 16),
         zeros_(maps_.channels) {}
 
   void move_to(int64_t number) {
-    const int64_t tile = patches_.tiles[number], row = tile / tile_columns(maps_), margin = Side > kTile;
-    number_ = number, image_ = row / tile_rows(maps_);
-    top_ = row % tile_rows(maps_) * kTile - margin, left_ = tile % tile_columns(maps_) * kTile - margin;
+    const int64_t tile = patches_.tiles[number], row = tile / grid_.columns, margin = Side > Tile;
+    number_ = number, image_ = row / grid_.rows;
+    top_ = row % grid_.rows * Tile - margin, left_ = tile % grid_.columns * Tile - margin;
   }
 
   // Tiles of one colour, 0 to 3, are never neighbours.
-  int colour() const { return ((top_ + 1) / kTile % 2) * 2 + (left_ + 1) / kTile % 2; }
+  int colour() const { return ((top_ + 1) / Tile % 2) * 2 + (left_ + 1) / Tile % 2; }
 
   void spread() {
     for (int x = 0; x < Side; ++x) {
       const auto cell = [&](int y) { return offset(y, x) < 0 ? zeros_.data() : cells_ + offset(y, x); };
-      multiply<Side, false>(maps_.channels, cell, into(half(0, x), Side * pitch_));
+      multiply<Tile, Side, false>(maps_.channels, cell, into(half(0, x), Side * pitch_));
     }
     for (int i = 0; i < kPoints; ++i) {
       const auto row = [&](int x) { return half(i, x); };
-      patches_.planes.visit(
-          [&](auto* planes) { multiply<Side, false>(maps_.channels, row, into(planes + plane(i, 0), plane_size())); });
+      patches_.planes.visit([&](auto* planes) {
+        multiply<Tile, Side, false>(maps_.channels, row, into(planes + plane(i, 0), plane_size()));
+      });
     }
   }
 
@@ -101,7 +113,7 @@ class Patch {
     for (int i = 0; i < kPoints; ++i) {
       patches_.planes.visit([&](const auto* planes) {
         const auto row = [&](int j) { return planes + plane(i, j); };
-        multiply<Side, true>(maps_.channels, row, into(half(i, 0), pitch_));
+        multiply<Tile, Side, true>(maps_.channels, row, into(half(i, 0), pitch_));
       });
     }
     for (int x = 0; x < Side; ++x) {
@@ -110,7 +122,7 @@ class Patch {
       const auto put = [=, cells = cells_](int y, int channel, auto values) {
         if (offsets[y] >= 0) finish(epilogue, values, channel, cells, offsets[y] + channel);
       };
-      multiply<Side, true>(maps_.channels, [&](int i) { return half(i, x); }, put);
+      multiply<Tile, Side, true>(maps_.channels, [&](int i) { return half(i, x); }, put);
     }
   }
 
@@ -129,6 +141,7 @@ class Patch {
 
   const Patches& patches_;
   const Maps& maps_;
+  const Grid grid_;
   Stored* const cells_;
   const int64_t pitch_;      // not a power of two, which would crowd a few cache sets
   std::vector<float> room_;  // used from its first whole cache line on
@@ -136,12 +149,12 @@ class Patch {
   int64_t number_ = 0, image_ = 0, top_ = 0, left_ = 0;
 };
 
-template <int Side, class Body>
+template <int Tile, int Side, class Body>
 void for_each_patch_of(const Patches& patches, const Body& body) {
   const int64_t share = std::max<int64_t>(kTilesPerTask, divide_up(patches.count, 4 * thread_count()));
   parallel_for(divide_up(patches.count, share), [&](int64_t task) {
     patches.maps.values.visit([&](auto* cells) {
-      Patch<Side, std::remove_pointer_t<decltype(cells)>> patch(patches, cells);
+      Patch<Tile, Side, std::remove_pointer_t<decltype(cells)>> patch(patches, cells);
       for (int64_t number = task * share; number < std::min(patches.count, (task + 1) * share); ++number) {
         patch.move_to(number);
         body(patch);
@@ -150,11 +163,12 @@ void for_each_patch_of(const Patches& patches, const Body& body) {
   });
 }
 
-template <class Body>
+template <int Tile = 4, class Body>
 void for_each_patch(const Patches& patches, const Body& body) {
-  if (patches.side == 6) for_each_patch_of<6>(patches, body);
-  if (patches.side == 4) for_each_patch_of<4>(patches, body);
-  if (patches.side == 3) for_each_patch_of<3>(patches, body);
+  if (patches.tile != Tile) return for_each_patch<6>(patches, body);
+  if (patches.side == points(Tile)) for_each_patch_of<Tile, points(Tile)>(patches, body);
+  if (patches.side == Tile) for_each_patch_of<Tile, Tile>(patches, body);
+  if (patches.side == kFilter) for_each_patch_of<Tile, kFilter>(patches, body);
 }
 
 }  // namespace
@@ -164,7 +178,7 @@ void spread(const Patches& patches) {
 }
 
 void collect(const Patches& patches, const Epilogue& epilogue) {
-  if (patches.side <= kTile) return for_each_patch(patches, [&](auto& patch) { patch.collect(epilogue); });
+  if (patches.side <= patches.tile) return for_each_patch(patches, [&](auto& patch) { patch.collect(epilogue); });
   // One colour at a time: no atomics, and sums that do not depend on the thread count.
   for (int colour = 0; colour < 4; ++colour) {
     for_each_patch(patches, [&](auto& patch) {
@@ -173,13 +187,14 @@ void collect(const Patches& patches, const Epilogue& epilogue) {
   }
 }
 
-void find_nonzero_tiles(const Maps& maps, bool* nonzero) {
-  parallel_for(maps.images * tile_rows(maps), [&](int64_t row) {
-    const int64_t image = row / tile_rows(maps), top = row % tile_rows(maps) * kTile;
-    for (int64_t column = 0; column < tile_columns(maps); ++column) {
-      const int64_t left = column * kTile, length = (std::min(maps.width, left + kTile) - left) * maps.channels;
+void find_nonzero_tiles(const Maps& maps, int tile, bool* nonzero) {
+  const Grid grid(maps, tile);
+  parallel_for(maps.images * grid.rows, [&](int64_t row) {
+    const int64_t image = row / grid.rows, top = row % grid.rows * tile;
+    for (int64_t column = 0; column < grid.columns; ++column) {
+      const int64_t left = column * tile, length = (std::min(maps.width, left + tile) - left) * maps.channels;
       uint32_t bits = 0;
-      for (int64_t y = top; !bits && y < std::min(maps.height, top + kTile); ++y) {
+      for (int64_t y = top; !bits && y < std::min(maps.height, top + tile); ++y) {
         maps.values.visit([&](const auto* cells) {
           using Word = std::conditional_t<sizeof *cells == 2, uint16_t, uint32_t>;
           cells += ((image * maps.height + y) * maps.width + left) * maps.channels;
@@ -188,7 +203,7 @@ void find_nonzero_tiles(const Maps& maps, bool* nonzero) {
           bits |= Word(any << 1);  // without the sign
         });
       }
-      nonzero[row * tile_columns(maps) + column] = bits;
+      nonzero[row * grid.columns + column] = bits;
     }
   });
 }

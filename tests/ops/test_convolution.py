@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detlight.ops import convolution
-from detlight.ops.convolution import Convolution, Depthwise, Direct, Epilogue, Winograd, conv2d
+from detlight.ops.convolution import Convolution, Depthwise, Direct, Epilogue, Winograd, conv2d, winograd
 
 
 def relative_error(actual, expected):
@@ -18,9 +18,17 @@ def method(kind):
     return patch.object(convolution, "choose_method", lambda _, w, *others: kind(len(w), w.shape[-1], *others))
 
 
-def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout=torch.channels_last):
-    # Winograd's transforms magnify rounding about five times.
-    for dtype, tolerance in ((torch.float32, 3e-6), (torch.bfloat16, 2.5e-2 if kind is Winograd else 8e-3)):
+def tiles_of(side):
+    return patch.object(winograd, "best_tile", lambda _: side)
+
+
+# Winograd's transforms magnify rounding about five times with tiles of 4, and twenty times with tiles of 6.
+TOLERANCES = {torch.float32: 3e-6, torch.bfloat16: 8e-3}
+TILE_TOLERANCES = {4: {torch.float32: 3e-6, torch.bfloat16: 2.5e-2}, 6: {torch.float32: 1e-5}}
+
+
+def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout=torch.channels_last, tile=None):
+    for dtype, tolerance in TILE_TOLERANCES.get(tile, TOLERANCES).items():
         torch.manual_seed(0)
         x = (torch.randn(shape) * (torch.rand(shape) < max(density, 0.2))).contiguous(memory_format=layout)
         weight, (stride, padding, groups) = torch.randn(outputs, shape[1] // geometry[2], side, side), geometry
@@ -30,7 +38,7 @@ def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout
         ours = [each.requires_grad_() for each in (x.to(dtype), weight, torch.randn(outputs), addend)][: 2 + 2 * extras]
         exact = [each.detach().double().requires_grad_() for each in ours]
 
-        with method(kind):
+        with method(kind), tiles_of(tile):
             actual = conv2d(*ours[:2], *geometry, *(Epilogue(scale, *ours[2:], True) if extras else Epilogue()))
             gradients = torch.autograd.grad(actual, ours, gradient)
         expected = passed = torch.conv2d(exact[0], exact[1], None, stride, padding, 1, groups)
@@ -46,9 +54,15 @@ def check(kind, shape, outputs, side, geometry, density=1.0, extras=True, layout
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("density", [1.0, 0.02, 0.0])
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1, 1), (2, 5, 11, 9, 14), (3, 32, 24, 4, 3), (2, 256, 8, 53, 58)])
-def test_winograd_equals_direct_convolution_in_float64(shape, density, layout):
+@pytest.mark.parametrize("tile", winograd.TILES)
+def test_winograd_equals_direct_convolution_in_float64(shape, density, layout, tile):
     images, inputs, outputs, *sides = shape
-    check(Winograd, (images, inputs, *sides), outputs, 3, (1, 1, 1), density, density != 1, layout)
+    check(Winograd, (images, inputs, *sides), outputs, 3, (1, 1, 1), density, density != 1, layout, tile)
+
+
+def test_only_large_float32_maps_get_the_larger_tile():
+    large, small = torch.empty(2, 0, 72, 96), torch.empty(2, 0, 20, 28)
+    assert [winograd.best_tile(maps) for maps in (large, large.bfloat16(), small)] == [6, 4, 4]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -75,11 +89,12 @@ def test_the_depthwise_method_equals_it(shape, extras):
     check(Depthwise, shape, shape[1], 7, (1, 3, shape[1]), extras=extras)
 
 
-def test_large_offsets_and_uneven_channels_as_after_a_relu():
+@pytest.mark.parametrize("tile", winograd.TILES)
+def test_large_offsets_and_uneven_channels_as_after_a_relu(tile):
     torch.manual_seed(0)
     x = (torch.randn(1, 64, 30, 30) + 3).relu() * (3 * torch.randn(64, 1, 1)).exp()
     weight = torch.randn(32, 64, 3, 3) * (3 * torch.randn(32, 1, 1, 1)).exp()
-    with method(Winograd):
+    with method(Winograd), tiles_of(tile):
         actual = conv2d(x, weight, 1, 1, 1, *Epilogue())
     errors = actual - torch.conv2d(x.double(), weight.double(), padding=1)
     assert (errors.abs() / torch.conv2d(x, weight.abs(), padding=1)).max() < 2e-5
@@ -103,10 +118,11 @@ def test_an_empty_batch_gives_a_zero_gradient(side, groups):
     assert not weight.grad.any()
 
 
-def test_a_nan_gradient_is_not_skipped():
+@pytest.mark.parametrize("tile", winograd.TILES)
+def test_a_nan_gradient_is_not_skipped(tile):
     weight = torch.ones(1, 1, 3, 3, requires_grad=True)
     gradient = torch.zeros(1, 1, 8, 8)
     gradient[0, 0, 7, 7] = torch.nan
-    with method(Winograd):
+    with method(Winograd), tiles_of(tile):
         conv2d(torch.ones(1, 1, 8, 8), weight, 1, 1, 1, *Epilogue()).backward(gradient)
     assert weight.grad.isnan().any()
