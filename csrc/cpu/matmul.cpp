@@ -18,7 +18,8 @@ constexpr int kPanelRows = 12 * kRows;                           // which share 
 constexpr int kLeftPitch = kDepth + 16, kPitch = kColumns + 16;  // powers of two would crowd a few cache sets
 constexpr int kDenseRows = kVectorBytes == 64 ? 12 : 6;          // a dense tile is so many rows of one strip
 constexpr int kSparseVectors = 8, kSparseColumns = kSparseVectors * kWide;  // a sparse tile is one row
-constexpr int kMask = 64;  // steps of depth in one mask, whose part of the right factor fits the first-level cache
+constexpr int kWidthUnit = 64;  // of a panel: whole strips, and whole taps of a window
+constexpr int kMask = 64;       // steps of depth in one mask, whose part of the right factor fits the first-level cache
 // The sparse tile loads a vector for each multiplication, which wide vectors can least afford.
 constexpr float kDensest = kVectorBytes == 64 ? 0.3 : 0.75;
 
@@ -117,20 +118,40 @@ bool find_nonzero(Room& room, int rows, int depth) {
   return count < kDensest * rows * depth;
 }
 
+// The result is cut into panels, which the threads take one at a time.
+struct Panels {
+  int64_t height, width, down, across, count;
+
+  // Large panels repay the packing of the factors, but every thread needs an equal share.
+  Panels(const Matmul& task, int64_t threads) {
+    const auto side = [](int64_t whole, int64_t parts, int unit) { return divide_up(whole, parts * unit) * unit; };
+    width = side(task.columns, divide_up(task.columns, kColumns), kWidthUnit);
+    across = divide_up(task.columns, width), down = divide_up(task.rows, kPanelRows);
+    const auto is_fair = [&] {
+      const int64_t alike = task.batch * down * (task.columns % width ? 1 : across);
+      return task.batch * down * across >= 8 * threads || alike % threads == 0;
+    };
+    while (!is_fair()) ++down;
+    height = side(task.rows, down, kDenseRows), down = divide_up(task.rows, height);
+    count = task.batch * down * across;
+  }
+};
+
 // A block of the left factor times one of the right. A panel's steps go down its rows, and then on in depth.
 struct Step {
   const Matmul* task;
-  int64_t height, panel;
+  const Panels* panels;
+  int64_t panel;
   int64_t matrix, top, bottom, column, k = 0, row;
 
-  Step(const Matmul* task, int64_t height, int64_t panel) : task(task), height(height), panel(panel) {
-    const int64_t across = divide_up(task->columns, kColumns), down = divide_up(task->rows, height);
-    matrix = panel / across / down, column = panel % across * kColumns;
-    row = top = panel / across % down * height, bottom = std::min(task->rows, top + height);
+  Step(const Matmul* task, const Panels* panels, int64_t panel) : task(task), panels(panels), panel(panel) {
+    const int64_t down = panels->down, across = panels->across, height = panels->height;
+    matrix = panel / down / across, column = panel / down % across * panels->width;
+    row = top = panel % down * height, bottom = std::min(task->rows, top + height);
   }
 
   int rows() const { return std::min<int64_t>(kRows, bottom - row); }
-  int columns() const { return std::min<int64_t>(kColumns, task->columns - column); }
+  int columns() const { return std::min<int64_t>(panels->width, task->columns - column); }
   int depth() const { return std::min<int64_t>(kDepth, task->depth - k); }
   bool ends_sums() const { return k + kDepth >= task->depth; }
   int64_t result_offset() const { return (matrix * task->rows + row) * task->columns + column; }
@@ -142,7 +163,7 @@ struct Step {
     Step step = *this;
     if ((step.row += kRows) < bottom) return step;
     step.row = top, step.k += kDepth;
-    return ends_sums() ? Step(task, height, untaken++) : step;
+    return ends_sums() ? Step(task, panels, untaken++) : step;
   }
 
   void prefetch(Prefetcher& prefetcher) const {
@@ -200,21 +221,17 @@ void take_step(Room& room, const Step& step) {
 }  // namespace
 
 void run(const Matmul& task) {
-  const int64_t strips = task.batch * divide_up(task.columns, kColumns), threads = thread_count();
-  if (strips == 0 || task.rows == 0) return;
-  // Tall panels repay the packing of the right factor, but every thread needs an equal share.
-  int64_t down = divide_up(task.rows, kPanelRows);
-  while (down * strips < 8 * threads && down * strips % threads) ++down;
-  const int64_t height = divide_up(divide_up(task.rows, down), kDenseRows) * kDenseRows;
-  const int64_t panels = strips * divide_up(task.rows, height);
+  if (task.batch * task.rows * task.columns == 0) return;
+  const Panels panels(task, thread_count());
+  const int64_t threads = std::min<int64_t>(panels.count, thread_count());
   const auto take = task.left.values.is_bf16 && multiplies_pairs() ? take_step<kKnowsPairs> : take_step<false>;
-  std::atomic<int64_t> untaken = std::min(panels, threads);
-  parallel_for(std::min(panels, threads), [&](int64_t first) {
+  std::atomic<int64_t> untaken = threads;
+  parallel_for(threads, [&](int64_t first) {
     thread_local const auto room = std::make_unique<Room>();
-    for (Step step(&task, height, first); step.panel < panels;) {
+    for (Step step(&task, &panels, first); step.panel < panels.count;) {
       const Step next = step.next(untaken);
       room->next_step.clear();
-      if (next.panel < panels) next.prefetch(room->next_step);
+      if (next.panel < panels.count) next.prefetch(room->next_step);
       take(*room, step);
       step = next;
     }
