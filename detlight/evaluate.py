@@ -91,15 +91,10 @@ def _read(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
 def _detect(arguments: argparse.Namespace) -> tuple[Annotations, DetectionTable]:
     from detlight.inference.datasets import detect_data_set, read_validation
     from detlight.inference.predictor import load
-    from detlight.models.checkpoints import read_checkpoint
-    from detlight.runs.code import edited_classes
 
     truth, images, checkpoint = arguments.truth, arguments.images, arguments.checkpoint
     annotations = read_data(truth, images) if truth else read_validation(checkpoint, images)
     predictor = load(checkpoint, **given_switches(arguments))
-    if arguments.trust_code:
-        for name in edited_classes(read_checkpoint(checkpoint).get("code", {}), predictor.detector.modules()):
-            print(f"warning: {name} has been edited since this checkpoint was trained.", file=sys.stderr)
     annotations = _rotated(align_classes(annotations, predictor.classes), arguments.angle)
     return annotations, detect_data_set(predictor, annotations)
 

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from detlight.annotations import Annotations
+from detlight.config.code import edited_classes
 from detlight.data.images import read_image, resized_size, rgb_pixels
 from detlight.data.pixels import FULL_RANGE, PixelRange
 from detlight.data.selective_search import SelectiveSearch, selective_search
@@ -174,8 +175,11 @@ def load(
     `model.postprocess`, such as `nms="gaussian"` or `voting=True`.
     """
     options, postprocess = split_switches(switches)
-    description = read_checkpoint(os.fspath(checkpoint))["detlight"]
+    stored = read_checkpoint(os.fspath(checkpoint))
+    description = stored["detlight"]
     detector = rebuild(description, trust_code, **postprocess).to(_usable_device(device))
+    for name in edited_classes(stored.get("code", {}), detector.modules()):
+        log.warning("%s has been edited since %s was trained", name, checkpoint)
     if svd is not None and detector.head is not None:
         compress_head(detector.head, svd)
     if options.tta and "voting" not in postprocess and _has_sigmas(detector):

@@ -2,31 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from detlight.annotations import Annotations
 from detlight.data import scenes
+from detlight.digests import digest
 
 # An edit to a compressed image shifts all bytes after it, and other pixels differ everywhere.
 BLOCKS, BLOCK_BYTES = 4, 2048
 FILES_A_TASK = 256
-
-
-def digest(parts: Iterable[Any]) -> str:
-    """Of arrays, bytes and plain values."""
-    total = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
-            part = np.ascontiguousarray(part).tobytes()
-        elif not isinstance(part, bytes):
-            part = ascii(part.tolist() if isinstance(part, np.ndarray) else part).encode()
-        total.update(len(part).to_bytes(8) + part)
-    return total.hexdigest()[:16]
 
 
 def annotations_digest(annotations: Annotations) -> str:

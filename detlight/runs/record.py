@@ -10,10 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from detlight.config.code import package_digest
 from detlight.config.files import Config
 from detlight.errors import UserError
 from detlight.runs import version_1
-from detlight.runs.code import package_digest
 from detlight.runs.identity import Identity
 from detlight.storage import write_json
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from detlight.annotations import Annotations
+from detlight.config.code import is_users
 from detlight.config.files import Config, flatten
-from detlight.runs.code import is_users
 from detlight.runs.identity import Identity
 
 # The default weights of these losses in the RPN have changed since. A run that had them keeps them.

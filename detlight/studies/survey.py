@@ -11,9 +11,9 @@ from detlight.config.files import Config, flatten, tidy
 from detlight.config.schema import AUTO
 from detlight.data.rotation import rotated_test_set
 from detlight.data.settings import ImageSize
+from detlight.digests import digest
 from detlight.errors import UserError
 from detlight.models.checkpoints import Description, describe, read_checkpoint, upgrade
-from detlight.runs.contents import digest
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import LENGTH_KEYS, is_free
 from detlight.studies.fairness import check_head_starts, count_leaks

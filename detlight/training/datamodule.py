@@ -23,6 +23,7 @@ from detlight.data.proposals import Proposals, cached_selective_search
 from detlight.data.selective_search import SelectiveSearch
 from detlight.data.settings import Augmentation, ImageSize
 from detlight.data.trainable import read_training_data
+from detlight.digests import digest
 from detlight.errors import UserError
 from detlight.inference.datasets import propose_data_set
 from detlight.inference.predictor import load
@@ -222,7 +223,7 @@ class DetectionData(LightningDataModule):
         def stored() -> Path:
             if Path(source).suffix != ".ckpt":
                 return Path(source)
-            name = contents.digest([contents.file_digest(source), contents.images_digest(annotations)])
+            name = digest([contents.file_digest(source), contents.images_digest(annotations)])
             file = Path(self.trainer.default_root_dir if self.trainer else ".", "proposals", f"{name}.npz")
             if not file.exists():
                 propose_data_set(load(source, self._device, trust_code=True), annotations).save(file, annotations)

@@ -12,6 +12,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from detlight.config import code
 from detlight.config.build import build
 from detlight.config.files import Config, listed
 from detlight.data.recipes import without_foreign_validation
@@ -19,7 +20,6 @@ from detlight.errors import UserError
 from detlight.memory import memory_explained
 from detlight.models.checkpoints import read_checkpoint
 from detlight.ops.selftest import check_ops
-from detlight.runs import code
 from detlight.runs.folder import RunFolder, fresh_folder
 from detlight.runs.record import Record, describe_start
 from detlight.runs.signals import Stopped

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from detlight.annotations import Annotations
+from detlight.config import code
 from detlight.config.build import build
 from detlight.config.files import Config, flatten, listed, merge
 from detlight.config.schema import AUTO, Schema, without_auto
 from detlight.data.selective_search import ALGORITHM_VERSION
 from detlight.errors import UserError
-from detlight.runs import code, contents, version_1
+from detlight.runs import contents, version_1
 from detlight.runs.folder import RunFolder
 from detlight.runs.identity import Identity, is_free
 from detlight.training import leaks, ranks

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from detlight.config.classes import Choice
+from detlight.config.code import current_code
 from detlight.config.files import Config
 from detlight.config.schema import AUTO, Schema
 from detlight.data.sources import absolute_source
 from detlight.errors import UserError, did_you_mean
-from detlight.runs.code import current_code
 from detlight.runs.wandb_run import WandbSettings
 from detlight.training.auto import choices
 from detlight.training.datamodule import DetectionData

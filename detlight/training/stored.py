@@ -6,12 +6,14 @@ from typing import Any
 import timm
 import torch
 
+from detlight.config import code
 from detlight.config.files import flatten
 from detlight.data.dataset import DetectionDataset
+from detlight.digests import digest
 from detlight.inference.features import Cut, StoredFeatures, is_repeatable
 from detlight.models import Detector
 from detlight.models.checkpoints import describe
-from detlight.runs import code, contents
+from detlight.runs import contents
 
 PARTS = {"body": ("backbone.body.", "backbone.mean", "backbone.std"), "backbone": ("backbone.",)}
 PARTS["rpn"] = ("backbone.", "rpn.")
@@ -48,4 +50,4 @@ def _key(detector: Detector, data: list[Any], cut: Cut, variety: Any) -> str:
         timm.__version__,
         *map(code.class_digest, classes),
     ]
-    return contents.digest([cut, variety, settings, detector.backbone.picks, precision, *software, *data, *weights])
+    return digest([cut, variety, settings, detector.backbone.picks, precision, *software, *data, *weights])

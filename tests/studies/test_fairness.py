@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+import detlight
 from detlight import evaluate
 from detlight.data.sources import read_data
 from detlight.errors import UserError
@@ -90,13 +91,14 @@ def test_a_checkpoint_keeps_its_held_out_images_when_the_data_changes(tmp_path, 
     assert changed == {"head.tower"}
 
 
-def test_evaluate_names_a_class_that_was_edited_after_training(tmp_path, monkeypatch, capsys):
+def test_loading_names_a_class_that_was_edited_after_training(tmp_path, monkeypatch, caplog):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "edited_head.py").write_text("from detlight.models import BoxHead\nclass Mine(BoxHead): gate = 1")
     assert fit(tmp_path / "run", {"model.head": "edited_head.Mine", "trainer.max_steps": 1}) == 0
-    arguments = ["--checkpoint", str(tmp_path / "run/checkpoints/best.ckpt"), "--trust_code"]
-    evaluate.main(arguments)
-    assert "edited" not in capsys.readouterr().err
+    checkpoint = tmp_path / "run/checkpoints/best.ckpt"
+    detlight.load(checkpoint, trust_code=True)
+    assert "has been edited" not in caplog.text
     monkeypatch.setattr("edited_head.Mine.gate", -5)
-    evaluate.main(arguments)
-    assert "edited_head.Mine has been edited" in capsys.readouterr().err
+    detlight.load(checkpoint, trust_code=True)
+    evaluate.main([f"--checkpoint={checkpoint}", "--trust_code"])
+    assert caplog.text.count("edited_head.Mine has been edited") == 2

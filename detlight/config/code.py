@@ -20,7 +20,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from detlight.runs.contents import digest
+from detlight.digests import digest
 
 PYTHON = "{}.{}".format(*sys.version_info)
 LIBRARIES = ("detlight", "torch", "torchvision", "timm", "lightning")
