@@ -125,8 +125,11 @@ struct Panels {
   // Large panels repay the packing of the factors, but every thread needs an equal share.
   Panels(const Matmul& task, int64_t threads) {
     const auto side = [](int64_t whole, int64_t parts, int unit) { return divide_up(whole, parts * unit) * unit; };
-    width = side(task.columns, divide_up(task.columns, kColumns), kWidthUnit);
-    across = divide_up(task.columns, width), down = divide_up(task.rows, kPanelRows);
+    down = divide_up(task.rows, kPanelRows);
+    // Panels that must be cut down for more threads stay nearer to squares if they start out narrow.
+    const bool are_few = task.batch * down * divide_up(task.columns, kColumns) < threads;
+    width = side(task.columns, divide_up(task.columns, are_few ? kColumns / 2 : kColumns), kWidthUnit);
+    across = divide_up(task.columns, width);
     const auto is_fair = [&] {
       const int64_t alike = task.batch * down * (task.columns % width ? 1 : across);
       return task.batch * down * across >= 8 * threads || alike % threads == 0;

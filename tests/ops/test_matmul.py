@@ -76,10 +76,11 @@ def test_real_numbers_of_very_different_sizes_lose_only_rounding():
     assert (errors.abs() / (left.abs() @ right.abs())).max() < 3e-6
 
 
-def test_a_row_does_not_depend_on_the_others_or_on_threads():
-    left, right = torch.randn(1, 200, 700), torch.randn(1, 700, 50)
+@pytest.mark.parametrize(("columns", "more_threads"), [(50, 3), (330, 2), (700, 3), (1100, 16)])
+def test_a_row_does_not_depend_on_the_others_or_on_threads(columns, more_threads):
+    left, right = torch.randn(1, 200, 700), torch.randn(1, 700, columns)
     alone, threads = matmul.bmm(left[:, 150:151], right), torch.get_num_threads()
-    torch.set_num_threads(3)
+    torch.set_num_threads(more_threads)
     together = matmul.bmm(left, right)
     torch.set_num_threads(threads)
     assert torch.equal(together[:, 150:151], alone)
