@@ -18,7 +18,7 @@ constexpr int kPanelRows = 12 * kRows;                           // which share 
 constexpr int kLeftPitch = kDepth + 16, kPitch = kColumns + 16;  // powers of two would crowd a few cache sets
 constexpr int kDenseRows = kVectorBytes == 64 ? 12 : 6;          // a dense tile is so many rows of one strip
 constexpr int kSparseVectors = 8, kSparseColumns = kSparseVectors * kWide;  // a sparse tile is one row
-constexpr int kWidthUnit = 64;  // of a panel: whole strips, and whole taps of a window
+constexpr int kWidthUnit = 64;  // of a panel: a multiple of kStrip and of kWindowChannels
 constexpr int kMask = 64;       // steps of depth in one mask, whose part of the right factor fits the first-level cache
 // The sparse tile loads a vector for each multiplication, which wide vectors can least afford.
 constexpr float kDensest = kVectorBytes == 64 ? 0.3 : 0.75;
